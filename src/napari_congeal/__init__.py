@@ -1,0 +1,1 @@
+"""Joint alignment of image stacks."""
