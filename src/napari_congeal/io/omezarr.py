@@ -1,0 +1,76 @@
+"""OME-Zarr and plain zarr arrays in, OME-Zarr 0.5 out."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+from yaozarrs import DimSpec, v05
+from yaozarrs.write.v05 import prepare_image
+
+from .stored import Refused, Scales, Stored
+from .units import unit_of
+
+_CHUNK_BYTES = 2**19  # small images share a chunk, or the store would be mostly files
+_UPDATES = 50
+
+
+def open_zarr(path: Path, number: int | None = None) -> Stored:
+    """Describe an array, or the finest level of an OME-Zarr image. No pixels are read."""
+    node: Any = zarr.open(path, mode="r")
+    if isinstance(node, zarr.Array):
+        names = getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS")
+        return Stored(node, "".join(map(_letter, names or [None] * node.ndim)))  # type: ignore[arg-type]
+    if "bioformats2raw.layout" in node.attrs.get("ome", node.attrs):
+        node = node[str(number or 0)]
+    pyramids = node.attrs.get("ome", node.attrs).get("multiscales")
+    if not pyramids:
+        raise Refused(f"it is a group of {sorted(node)[:8]}, not an image. Give the path of one in it")
+    pyramid = v05.Multiscale.model_validate(pyramids[0])  # version 0.4 has the same fields
+    finest = pyramid.datasets[0]
+    transforms = [*finest.coordinateTransformations, *(pyramid.coordinateTransformations or [])]
+    sizes = np.prod([each.scale for each in transforms if isinstance(each, v05.ScaleTransformation)], axis=0)
+    axes = "".join(_letter(axis.name if axis.type in ("space", None) else axis.type) for axis in pyramid.axes)
+    scales = {
+        a: (float(size), axis.unit or "") for a, size, axis in zip(axes, sizes, pyramid.axes, strict=True)
+    }
+    return Stored(node[finest.path], axes, scales)
+
+
+def _letter(name: str | None) -> str:
+    name = str(name).upper()
+    return name[0] if name in ("T", "TIME", "C", "CHANNEL", "Z", "Y", "X") else "Q"
+
+
+def write_zarr(path: Path, data: Any, axes: str, scales: Scales, along: int) -> Iterator[float]:
+    """Write one level, in the order TCZYX that the format demands. On a cluster, the workers write."""
+    if "C" in axes and "S" in axes:
+        raise ValueError("OME-Zarr cannot hold both channels and colours. Write a .ome.tif instead.")
+    ensemble, axes = axes[along], axes.replace("S", "C")
+    stored = "".join(letter for letter in "TCZYX" if letter in axes)
+    data = da.asarray(data, name=False).transpose([axes.index(letter) for letter in stored])
+    dims = []
+    for letter in stored:
+        size, text = scales.get(letter, (1.0, ""))
+        unit = unit_of(text)
+        dims.append(DimSpec(name=letter.lower(), scale=size, unit=unit.name if unit else None))
+    image = v05.Image(multiscales=[v05.Multiscale.from_dims(dims, name=path.name.split(".")[0])])
+
+    along = stored.index(ensemble)
+    count = data.shape[along]
+    chunks = [1] * (data.ndim - 2) + [min(size, 2048) for size in data.shape[-2:]]
+    chunks[along] = min(count, max(1, _CHUNK_BYTES * count // data.nbytes))
+    layout = (data.shape, data.dtype.newbyteorder("="))
+    _, arrays = prepare_image(
+        path, image, layout, chunks=tuple(chunks), writer="zarr", compression="blosc-lz4"
+    )
+    # Each task fills whole chunks, so that none needs a lock.
+    run = chunks[along] * max(1, data.chunksize[along] // chunks[along] if data.npartitions > 1 else 1)
+    data = data.rechunk({axis: run if axis == along else -1 for axis in range(data.ndim)})
+    step = run * max(8, count // (run * _UPDATES))
+    for start in range(0, count, step):
+        region = (slice(None),) * along + (slice(start, start + step),)
+        da.store(data[region], arrays["0"], regions=region, lock=False)  # type: ignore[arg-type]
+        yield min(1, (start + step) / count)

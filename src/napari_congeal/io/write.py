@@ -1,0 +1,96 @@
+"""From a stack to a calibrated file, a few images at a time."""
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from ..core.atomic import atomic
+from ..core.layout import Layout
+from ..core.parallel import drain
+from ..core.stack import Calibration
+from . import tiff
+from .read import is_zarr
+from .units import unit_of
+
+
+def write_stack(
+    path: str | os.PathLike[str],
+    data: Any,
+    axes: str,
+    calibration: Calibration | None = None,
+    overwrite: bool = False,
+    *,
+    sections: bool = False,
+) -> None:
+    """Write OME-TIFF or OME-Zarr, whole or not at all. Lazy arrays are never loaded whole.
+
+    Args:
+        path: A name that ends in .ome.tif, .tif or .zarr.
+        data: A numpy, dask or zarr array.
+        axes: A letter for each axis. A map has no T. A last axis C of 3 or 4 is stored as colour.
+        calibration: The pixel sizes and the step between images.
+        overwrite: Whether to replace what is at `path`.
+        sections: Store the images along Z instead of T. A step that is a length does so too.
+
+    Examples:
+        >>> import numpy as np
+        >>> from napari_congeal import Calibration
+        >>> sizes = Calibration({"Y": 0.2, "X": 0.2}, {"Y": "µm", "X": "µm"})
+        >>> write_stack("cells.ome.tif", np.zeros((5, 16, 16), "uint16"), "TYX", sizes)
+    """
+    drain(write_steps(path, data, axes, calibration, overwrite, sections=sections))
+
+
+def write_steps(
+    path: str | os.PathLike[str],
+    data: Any,
+    axes: str,
+    calibration: Calibration | None = None,
+    overwrite: bool = False,
+    *,
+    sections: bool = False,
+) -> Generator[float, None, None]:
+    """`write_stack` as a generator of the fraction done. Closing it early leaves nothing behind."""
+    path, axes, calibration = Path(path).absolute(), axes.upper(), calibration or Calibration()
+    if isinstance(data, list):
+        raise TypeError("A list cannot be written as one stack. Give an array.")
+    if "T" not in axes:
+        data, axes = data[None], "T" + axes
+    layout, along = Layout.of(tuple(data.shape), axes), axes.index("T")
+    write = writer_for(path)
+    scales = {
+        a: (float(n), calibration.units.get(a, "")) for a, n in calibration.spacing.items() if a in axes
+    }
+    scales = {letter: scale for letter, scale in scales.items() if letter in "TZYX"}
+    step = unit_of(scales.get("T", (1, ""))[1])
+    if (sections or (step and step.metres)) and layout.size("Z") == 1:
+        axes = axes.translate(str.maketrans("TZ", "ZT"))
+        scales = {letter.replace("T", "Z"): scale for letter, scale in scales.items() if letter != "Z"}
+    elif step and step.metres:
+        del scales["T"]
+    if axes[-1] == "C" and data.shape[-1] in (3, 4) and "S" not in axes:
+        axes = axes[:-1] + "S"
+    elif "C" not in axes and layout.size("S") not in (3, 4):
+        axes = axes.replace("S", "C")
+    with atomic(path, overwrite) as draft:
+        try:
+            yield from write(draft, data, axes, scales, along)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            message = f"Cannot write {path.name}: {error.strerror}. Free some space, or write elsewhere."
+            raise OSError(error.errno, message) from error
+
+
+def writer_for(path: Path) -> Any:
+    """The writer that a name asks for, if there is one and it would not replace a folder of other things."""
+    if path.is_dir() and not is_zarr(path):
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file, such as aligned.ome.tif.")
+    if path.suffix.lower() in tiff.SUFFIXES:
+        return tiff.write_tiff
+    if path.suffix.lower() == ".zarr":
+        from .omezarr import write_zarr  # zarr and dask take long to import
+
+        return write_zarr
+    raise ValueError(f"Cannot tell the format of {path.name}. End its name with .ome.tif or .zarr.")
