@@ -1,0 +1,32 @@
+"""How every kernel is compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+
+# All of fastmath but "no NaN" and "no infinity": NaN marks the pixels that were not seen.
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"nsz", "arcp", "contract", "afn", "reassoc"},
+    "no_cfunc_wrapper": True,
+}
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile on first use. Kernels release the GIL and are run side by side on a thread pool."""
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # numba found no writable folder for its cache
+        return numba.njit(**_OPTIONS)(function)
+
+
+def compiling() -> bool:
+    """Whether some other thread is compiling or loading a kernel right now."""
+    lock = global_compiler_lock._lock  # numba's own is_locked() speaks only of the calling thread
+    free = lock.acquire(blocking=False)
+    if free:
+        lock.release()
+    return not free

@@ -1,0 +1,175 @@
+"""Sampling blocks of images at warped positions, with linear or cubic B-spline weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .filters import correlate, fill, has_gaps
+from .jit import jit
+from .simd import load, store
+
+_PAD = 2
+# The inverse of the cubic B-spline's [1, 4, 1] / 6, cut where it falls under float32's precision.
+_PREFILTER = np.sqrt(3) * (np.sqrt(3) - 2) ** np.abs(np.arange(-12, 13))
+_PREFILTER /= _PREFILTER.sum()
+# The weights of the four nearest samples, a row each, as polynomials in the fractional position.
+_CUBIC = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]], np.float32) / 6
+_LINEAR = np.array([[0, 0, 0, 0], [1, -1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]], np.float32)
+_NO_FIELD = np.empty((0, 3, 0), np.float32)
+_RUN = 256
+
+
+@jit
+def _locate(
+    position: np.ndarray, count: int, size: int, margin: float, stride: int, polynomials: np.ndarray,
+    weights: np.ndarray, offsets: np.ndarray, outside: np.ndarray,
+) -> None:  # fmt: skip
+    """Add one axis' part to the offsets of a run's first taps, and find the four weights."""
+    low, high = np.float32(margin), np.float32(size - 1 - margin)
+    for j in range(count):
+        clamped = position[j] if position[j] > low else low
+        clamped = clamped if clamped < high else high
+        whole = np.floor(clamped)
+        outside[j] += np.float32(0) if clamped == position[j] else np.float32(np.nan)
+        offsets[j] += np.int32(stride) * np.int32(whole + np.float32(_PAD - 1))
+        position[j] = clamped - whole
+    for k in range(4):
+        a, b, c, d = polynomials[k, 0], polynomials[k, 1], polynomials[k, 2], polynomials[k, 3]
+        for j in range(count):
+            t = position[j]
+            weights[k, j] = a + t * (b + t * (c + t * d))
+
+
+@jit
+def _sample(
+    source: np.ndarray, matrices: np.ndarray, field: np.ndarray, margins: np.ndarray, polynomials: np.ndarray,
+    out: np.ndarray, scratch: np.ndarray, weights: np.ndarray, offsets: np.ndarray, columns: np.ndarray,
+) -> None:  # fmt: skip
+    images, channels, depth, height, width = source.shape
+    total = out.shape[2] * out.shape[3] * out.shape[4]
+    flat = out.reshape(-1)
+    outside, position, lattice = scratch[0], scratch[1], scratch[2:]
+    down, across = weights[1], weights[2]
+    strides = (height * width, width, 1)
+    z = y = x = 0
+    for start in range(0, total, _RUN):  # runs ignore the ends of rows, so that small images vectorise too
+        count = min(_RUN, total - start)
+        done = 0
+        while done < count:
+            part = min(count - done, out.shape[4] - x)
+            zs, ys, xs = lattice[0, done:], lattice[1, done:], lattice[2, done:]
+            for j in range(part):
+                zs[j], ys[j], xs[j] = z, y, np.int32(x + j)
+            done, x = done + part, (x + part) % out.shape[4]
+            if x == 0:
+                y = (y + 1) % out.shape[3]
+                z += y == 0
+        for i in range(images):
+            for j in range(count):
+                outside[j], offsets[j] = 0, 0
+            for axis in range(1 if depth == 1 else 0, 3):
+                a, b, c, d = (
+                    matrices[i, axis, 0],
+                    matrices[i, axis, 1],
+                    matrices[i, axis, 2],
+                    matrices[i, axis, 3],
+                )
+                for j in range(count):
+                    position[j] = a * lattice[0, j] + b * lattice[1, j] + c * lattice[2, j] + d
+                if len(field):
+                    moved = field[i, axis, start:]
+                    for j in range(count):
+                        position[j] += moved[j]
+                size = source.shape[2 + axis] - 2 * _PAD
+                _locate(
+                    position,
+                    count,
+                    size,
+                    margins[axis],
+                    strides[axis],
+                    polynomials,
+                    weights[axis],
+                    offsets,
+                    outside,
+                )
+            for channel in range(channels):
+                target = flat[(i * channels + channel) * total + start :]
+                for plane in range(1 if depth == 1 else 4):
+                    base = ((i * channels + channel) * depth + plane) * height * width
+                    for j in range(count):
+                        at = base + offsets[j]
+                        upper = load(source, at, 4) * down[0, j] + load(source, at + width, 4) * down[1, j]
+                        upper = upper + load(source, at + 2 * width, 4) * down[2, j]
+                        store(columns, 4 * j, upper + load(source, at + 3 * width, 4) * down[3, j])
+                    for j in range(count):
+                        position[j] = (
+                            columns[4 * j] * across[0, j] + columns[4 * j + 1] * across[1, j]
+                            + columns[4 * j + 2] * across[2, j] + columns[4 * j + 3] * across[3, j]
+                        )  # fmt: skip
+                    if depth == 1:
+                        for j in range(count):
+                            target[j] = position[j] + outside[j]
+                    else:
+                        for j in range(count):
+                            target[j] = (target[j] if plane else outside[j]) + position[j] * weights[
+                                0, plane, j
+                            ]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A block of images, (B, C, Z, Y, X), made ready to be sampled."""
+
+    coefficients: np.ndarray  # padded by mirroring
+    polynomials: np.ndarray
+    margins: np.ndarray  # how far inside the outermost pixel centres an image ends
+    gaps: "Sampler | None" = None
+
+    @classmethod
+    def of(cls, block: np.ndarray, order: int = 3, *, smooth: bool = False) -> "Sampler":
+        """Interpolate as scipy does at `order` 1 or 3.
+
+        `smooth` is for fitting. It leaves out the cubic prefilter, which the solver applies once to the
+        shared gradient instead, and it leaves out the rim, where mirroring would make up values.
+        """
+        gaps = None
+        if has_gaps(block):
+            gaps = cls.of((~np.isfinite(block)).astype(np.float32), order=1)
+            block = fill(block)
+        margins = np.array([(0.5 if size > 12 else -0.2) if smooth else -0.5 for size in block.shape[2:]])
+        axes = (2, 3, 4) if block.shape[2] > 1 else (3, 4)
+        if order == 3 and not smooth:
+            for axis in axes:
+                block = correlate(block, _PREFILTER, axis, pad=_PAD)
+        else:
+            block = _padded(block, axes)
+        return cls(block, _CUBIC if order == 3 else _LINEAR, margins, gaps)
+
+    def __getitem__(self, index: np.ndarray) -> "Sampler":
+        return Sampler(
+            self.coefficients[index], self.polynomials, self.margins, self.gaps and self.gaps[index]
+        )
+
+    def __call__(
+        self, matrices: np.ndarray, shape: tuple[int, ...], field: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Sample image i at `matrices[i] @ j + field[i, :, j]` for each index j of an array of `shape`.
+
+        Samples outside the image, or in one of its gaps, are NaN.
+        """
+        out = np.empty((*self.coefficients.shape[:2], *shape), np.float32)
+        moves = (
+            _NO_FIELD if field is None else np.ascontiguousarray(field, np.float32).reshape(len(out), 3, -1)
+        )
+        scratch = [np.empty(size, np.float32) for size in ((5, _RUN), (3, 4, _RUN), 4 * _RUN)]
+        _sample(
+            self.coefficients, np.ascontiguousarray(matrices, np.float32), moves, self.margins, self.polynomials,
+            out, scratch[0], scratch[1], np.empty(_RUN, np.int32), scratch[2],
+        )  # fmt: skip
+        if self.gaps:
+            out[self.gaps(matrices, shape, field) > 0.25] = np.nan
+        return out
+
+
+def _padded(block: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    return np.pad(block, [(_PAD, _PAD) if axis in axes else (0, 0) for axis in range(5)], "reflect")

@@ -1,0 +1,97 @@
+"""The warps of a stack: from the aligned frame to each image, x = M (y + u(y))."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .grid import Grid
+from .resample import Sampler
+from .spline import Spline
+
+
+@dataclass(frozen=True)
+class Warps:
+    matrices: np.ndarray  # (K, 4, 4), on (z, y, x, 1)
+    spline: Spline | None = None
+
+    @classmethod
+    def identity(cls, count: int) -> "Warps":
+        return cls(np.tile(np.eye(4), (count, 1, 1)))
+
+    @classmethod
+    def join(cls, parts: list["Warps"]) -> "Warps":
+        """The images of all the parts, in order."""
+        splines = [part.spline for part in parts if part.spline]
+        spline = (
+            Spline(np.concatenate([s.coefficients for s in splines]), splines[0].knots) if splines else None
+        )
+        return cls(np.concatenate([part.matrices for part in parts]), spline)
+
+    def __len__(self) -> int:
+        return len(self.matrices)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Warps":
+        return Warps(self.matrices[index], self.spline and self.spline[index])
+
+    def sample(self, images: Sampler, grid: Grid, pixels: Grid | None = None) -> np.ndarray:
+        """The images on a grid of the aligned frame. `pixels` says where a reduced image's samples lie."""
+        matrices = self.matrices if pixels is None else np.linalg.inv(pixels.matrix) @ self.matrices
+        field = None
+        if self.spline:
+            moved = np.einsum("kab,kb...->ka...", matrices[:, :3, :3], self.spline.coefficients)
+            field = Spline(moved, self.spline.knots).field(grid)
+        return images(matrices @ grid.matrix, grid.shape, field)
+
+    def pull(self, block: np.ndarray, grid: Grid, order: int = 3) -> np.ndarray:
+        """Resample (B, C, Z, Y, X) images onto a grid of the aligned frame, with NaN where they saw nothing."""
+        return self.sample(Sampler.of(block, order), grid)
+
+    def push(self, block: np.ndarray, grid: Grid, shape: tuple[int, ...], order: int = 3) -> np.ndarray:
+        """Resample patterns on a grid of the aligned frame back into each image's own frame."""
+        matrices, field = np.linalg.inv(self.matrices @ grid.matrix), None
+        if self.spline:
+            # The inverse displacement is smooth: solve for it at a few points to a cell, and interpolate.
+            step = np.maximum(1.0, np.array(self.spline.knots.step) / 4)
+            rim = np.where(np.array(shape) > 1, 3, 0)
+            nodes = Grid(
+                tuple(np.ceil((np.array(shape) - 1) / step).astype(int) + 1 + 2 * rim),
+                tuple(-rim * step),
+                tuple(step),
+            )
+            targets = (nodes.points() @ np.linalg.inv(self.matrices).swapaxes(1, 2))[..., :3].reshape(-1, 3)
+            index = np.repeat(np.arange(len(self)), np.prod(nodes.shape))
+            moves = ((self.spline.undo(index, targets) - targets) / grid.step).reshape(
+                len(self), *nodes.shape, 3
+            )
+            moves = np.ascontiguousarray(np.moveaxis(moves, -1, 1), np.float32)
+            field = Sampler.of(moves)(np.tile(np.linalg.inv(nodes.matrix), (len(self), 1, 1)), shape)
+        return Sampler.of(block, order)(matrices, shape, field)
+
+    def to_image(self, index: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Map (n, 3) aligned points into the images `index`."""
+        if self.spline:
+            points = points + self.spline.at(index, points)
+        return _transform(self.matrices[index], points)
+
+    def to_aligned(self, index: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Map (n, 3) points of the images `index` into the aligned frame."""
+        points = _transform(np.linalg.inv(self.matrices)[index], points)
+        return self.spline.undo(index, points) if self.spline else points
+
+    def coordinates(self, grid: Grid) -> np.ndarray:
+        """Where each sample of the grid lies in each image, (B, 3, *grid.shape)."""
+        points = grid.points().T[:3]
+        if self.spline:
+            points = points + self.spline.field(grid).reshape(len(self), 3, -1)
+        return (self.matrices[:, :3, :3] @ points + self.matrices[:, :3, 3:]).reshape(
+            len(self), 3, *grid.shape
+        )
+
+    def area_change(self, grid: Grid) -> np.ndarray:
+        """The area in each image of one unit of aligned area, (B, *grid.shape)."""
+        local = self.spline.determinant(grid) if self.spline else np.ones(grid.shape, np.float32)
+        return local * np.linalg.det(self.matrices).astype(np.float32)[:, None, None, None]
+
+
+def _transform(matrices: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return np.einsum("nab,nb->na", matrices[:, :3, :3], points) + matrices[:, :3, 3]
