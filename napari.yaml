@@ -1,0 +1,26 @@
+name: napari-congeal
+display_name: Congeal
+categories: [Image Processing, Transformations]
+contributions:
+  commands:
+    - id: napari-congeal.drifting_micrograph
+      title: Open a drifting micrograph
+      python_name: napari_congeal.plugin.samples:drifting_micrograph
+    - id: napari-congeal.digits
+      title: Open handwritten digits
+      python_name: napari_congeal.plugin.samples:digits
+    - id: napari-congeal.faces
+      title: Open faces
+      python_name: napari_congeal.plugin.samples:faces
+    - id: napari-congeal.align
+      title: Align stack
+      python_name: napari_congeal.widgets:AlignWidget
+  sample_data:
+    - {key: drifting_micrograph, display_name: Drifting micrograph (simulated), command: napari-congeal.drifting_micrograph}
+    - {key: digits, display_name: Handwritten digits, command: napari-congeal.digits}
+    - {key: faces, display_name: Faces, command: napari-congeal.faces}
+  menus:
+    napari/layers/register:
+      - command: napari-congeal.align
+  widgets:
+    - {display_name: Align stack, command: napari-congeal.align}

@@ -1,0 +1,1 @@
+"""The dock widgets. They gather choices and show progress; `napari_congeal.plugin` does the work."""
