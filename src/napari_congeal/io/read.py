@@ -36,6 +36,12 @@ class StackFile:
     calibration: Calibration
     sections: bool = False
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the pixels, uncompressed."""
+        arrays = self.data if isinstance(self.data, list) else [self.data]
+        return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
 
 def read_stack(
     path: str | os.PathLike[str],
@@ -72,13 +78,10 @@ def read_stack(
     scales = dict(stored.scales)
     if sections:
         scales["T"] = scales.pop("Z", (1.0, ""))
+    stack = StackFile(stored.data, named, _calibration(scales, named), sections)
     if lazy is None:
-        arrays = stored.data if isinstance(stored.data, list) else [stored.data]
-        nbytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-        lazy = is_zarr(path) or nbytes > IN_MEMORY_BYTES
-    return StackFile(
-        stored.data if lazy else _load(stored.data), named, _calibration(scales, named), sections
-    )
+        lazy = is_zarr(path) or stack.nbytes > IN_MEMORY_BYTES
+    return stack if lazy else replace(stack, data=_load(stack.data))
 
 
 def read_image(path: str | os.PathLike[str]) -> np.ndarray:

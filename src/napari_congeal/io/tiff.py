@@ -1,8 +1,6 @@
 """TIFF: ImageJ, OME and plain files in, OME-TIFF out."""
 
-import errno
 import math
-import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -130,8 +128,6 @@ def write_tiff(path: Path, data: Any, axes: str, scales: Scales, along: int) -> 
     shape = tuple(data.shape[i] for i in order)
     dtype = np.dtype("u1" if data.dtype == bool else data.dtype).newbyteorder("=")
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes > shutil.disk_usage(path.parent).free:
-        raise OSError(errno.ENOSPC, f"No space for {nbytes / 1e6:,.0f} MB")
 
     metadata: dict[str, Any] = {"axes": stored}
     for letter, (size, text) in scales.items():

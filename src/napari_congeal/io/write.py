@@ -1,6 +1,9 @@
 """From a stack to a calibrated file, a few images at a time."""
 
+import errno
+import math
 import os
+import shutil
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -58,7 +61,6 @@ def write_steps(
     if "T" not in axes:
         data, axes = data[None], "T" + axes
     layout, along = Layout.of(tuple(data.shape), axes), axes.index("T")
-    write = writer_for(path)
     scales = {
         a: (float(n), calibration.units.get(a, "")) for a, n in calibration.spacing.items() if a in axes
     }
@@ -74,23 +76,21 @@ def write_steps(
     elif "C" not in axes and layout.size("S") not in (3, 4):
         axes = axes.replace("S", "C")
     with atomic(path, overwrite) as draft:
-        try:
-            yield from write(draft, data, axes, scales, along)
-        except OSError as error:
-            if error.errno is None:
-                raise
-            message = f"Cannot write {path.name}: {error.strerror}. Free some space, or write elsewhere."
-            raise OSError(error.errno, message) from error
+        check_target(path, math.prod(data.shape) * data.dtype.itemsize)
+        if path.suffix.lower() in tiff.SUFFIXES:
+            yield from tiff.write_tiff(draft, data, axes, scales, along)
+        else:
+            from .omezarr import write_zarr  # zarr and dask take long to import
+
+            yield from write_zarr(draft, data, axes, scales, along)
 
 
-def writer_for(path: Path) -> Any:
-    """The writer that a name asks for, if there is one and it would not replace a folder of other things."""
+def check_target(path: Path, nbytes: int) -> None:
+    """Refuse a name of no known format, a folder of other things, or a TIFF that there is no room for."""
     if path.is_dir() and not is_zarr(path):
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file, such as aligned.ome.tif.")
-    if path.suffix.lower() in tiff.SUFFIXES:
-        return tiff.write_tiff
-    if path.suffix.lower() == ".zarr":
-        from .omezarr import write_zarr  # zarr and dask take long to import
-
-        return write_zarr
-    raise ValueError(f"Cannot tell the format of {path.name}. End its name with .ome.tif or .zarr.")
+    if path.suffix.lower() not in (*tiff.SUFFIXES, ".zarr"):
+        raise ValueError(f"Cannot tell the format of {path.name}. End its name with .ome.tif or .zarr.")
+    if path.suffix.lower() != ".zarr" and nbytes > (free := shutil.disk_usage(path.parent).free):
+        sizes = f"{path.name} needs {nbytes / 1e6:,.1f} MB, but the disk has {free / 1e6:,.1f} MB left"
+        raise OSError(errno.ENOSPC, f"{sizes}. Free some space, or write elsewhere.")
