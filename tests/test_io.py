@@ -38,7 +38,7 @@ def test_any_axes_and_dtype_come_back(tmp_path, name, seed):
 
 @pytest.mark.parametrize("axes", ["CTYX", "TZCYX", "TYXC"])
 def test_tiff_keeps_the_axis_order_across_batches(tmp_path, monkeypatch, axes):
-    monkeypatch.setattr(io.tiff, "_BATCH_BYTES", 1500)
+    monkeypatch.setattr(io.tiff, "BATCH_BYTES", 1500)
     data = pixels(*({"T": 7, "C": 3, "Z": 2, "Y": 9, "X": 8}[a] for a in axes))
     assert len(list(io.write_steps(tmp_path / "a.tif", data, axes))) > 1
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "a.tif"), data)

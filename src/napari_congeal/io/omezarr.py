@@ -1,16 +1,16 @@
 """OME-Zarr and plain zarr arrays in, OME-Zarr 0.5 out."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import zarr
 from yaozarrs import DimSpec, v05
 from yaozarrs.write.v05 import prepare_image
 
-from .stored import Refused, Scales, Stored
+from .stored import BATCH_BYTES, Refused, Scales, Stored
 from .units import unit_of
 
 _CHUNK_BYTES = 2**19  # small images share a chunk, or the store would be mostly files
@@ -48,9 +48,8 @@ def write_zarr(path: Path, data: Any, axes: str, scales: Scales, along: int) -> 
     """Write one level, in the order TCZYX that the format demands. On a cluster, the workers write."""
     if "C" in axes and "S" in axes:
         raise ValueError("OME-Zarr cannot hold both channels and colours. Write a .ome.tif instead.")
-    ensemble, axes = axes[along], axes.replace("S", "C")
+    axes = axes.replace("S", "C")
     stored = "".join(letter for letter in "TCZYX" if letter in axes)
-    data = da.asarray(data, name=False).transpose([axes.index(letter) for letter in stored])
     dims = []
     for letter in stored:
         size, text = scales.get(letter, (1.0, ""))
@@ -58,19 +57,27 @@ def write_zarr(path: Path, data: Any, axes: str, scales: Scales, along: int) -> 
         dims.append(DimSpec(name=letter.lower(), scale=size, unit=unit.name if unit else None))
     image = v05.Image(multiscales=[v05.Multiscale.from_dims(dims, name=path.name.split(".")[0])])
 
-    along = stored.index(ensemble)
-    count = data.shape[along]
-    chunks = [1] * (data.ndim - 2) + [min(size, 2048) for size in data.shape[-2:]]
-    chunks[along] = min(count, max(1, _CHUNK_BYTES * count // data.nbytes))
-    layout = (data.shape, data.dtype.newbyteorder("="))
+    order, position = [axes.index(letter) for letter in stored], stored.index(axes[along])
+    shape, count = tuple(data.shape[i] for i in order), data.shape[along]
+    image_bytes = math.prod(shape) // count * data.dtype.itemsize
+    chunks = [1] * (len(shape) - 2) + [min(size, 2048) for size in shape[-2:]]
+    run = chunks[position] = min(count, max(1, _CHUNK_BYTES // image_bytes))
+    layout = (shape, data.dtype.newbyteorder("="))
     _, arrays = prepare_image(
         path, image, layout, chunks=tuple(chunks), writer="zarr", compression="blosc-lz4"
     )
-    # Each task fills whole chunks, so that none needs a lock.
-    run = chunks[along] * max(1, data.chunksize[along] // chunks[along] if data.npartitions > 1 else 1)
-    data = data.rechunk({axis: run if axis == along else -1 for axis in range(data.ndim)})
-    step = run * max(8, count // (run * _UPDATES))
+    target: Any = arrays["0"]
+
+    lazy = hasattr(data, "dask")
+    if lazy:  # each task fills whole chunks, so that none needs a lock
+        run *= max(1, data.chunksize[along] // run)
+        data = data.rechunk({axis: run if axis == along else -1 for axis in range(data.ndim)})
+    step = run * (max(8, count // (run * _UPDATES)) if lazy else max(1, BATCH_BYTES // (run * image_bytes)))
     for start in range(0, count, step):
-        region = (slice(None),) * along + (slice(start, start + step),)
-        da.store(data[region], arrays["0"], regions=region, lock=False)  # type: ignore[arg-type]
+        batch = data[(slice(None),) * along + (slice(start, start + step),)].transpose(order)
+        region = (slice(None),) * position + (slice(start, start + step),)
+        if lazy:
+            batch.store(target, regions=region, lock=False)
+        else:
+            target[region] = batch
         yield min(1, (start + step) / count)

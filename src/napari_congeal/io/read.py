@@ -101,7 +101,7 @@ def _open(path: Path, series: int | None = None) -> Stored:
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {path}.")
     if is_zarr(path):
-        from .omezarr import open_zarr  # zarr and dask take long to import
+        from .omezarr import open_zarr  # zarr takes long to import
 
         with _reading(path):
             return open_zarr(path, series)

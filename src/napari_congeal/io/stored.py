@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+BATCH_BYTES = 2**24  # what a writer holds at a time
 Scales = dict[str, tuple[float, str]]  # for each axis letter, the size of a step and its unit, or ""
 
 
@@ -20,7 +21,8 @@ class Stored:
 
     data: Any
     axes: str
-    scales: Scales = field(default_factory=dict)
+    scales: BATCH_BYTES = 2**24  # what a writer holds at a time
+Scales = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:

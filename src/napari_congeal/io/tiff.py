@@ -11,12 +11,11 @@ from xml.etree import ElementTree
 import numpy as np
 import tifffile
 
-from .stored import Pages, Refused, Scales, Stored
+from .stored import BATCH_BYTES, Pages, Refused, Scales, Stored
 from .units import unit_of
 
 SUFFIXES = (".tif", ".tiff", ".btf")
 _OME_KEYS = {"T": "TimeIncrement", "Z": "PhysicalSizeZ", "Y": "PhysicalSizeY", "X": "PhysicalSizeX"}
-_BATCH_BYTES = 2**24
 _CUT_SHORT = "some of its images are missing"
 
 
@@ -148,7 +147,7 @@ def write_tiff(path: Path, data: Any, axes: str, scales: Scales, along: int) -> 
         returnoffset=True,
     )
     count, position = data.shape[along], stored.index(axes[along])
-    step = max(1, _BATCH_BYTES * count // nbytes)
+    step = max(1, BATCH_BYTES * count // nbytes)
     with path.open("r+b") as file:
         for start in range(0, count, step):
             batch = np.asarray(data[(slice(None),) * along + (slice(start, start + step),)]).transpose(order)

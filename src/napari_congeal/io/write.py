@@ -80,7 +80,7 @@ def write_steps(
         if path.suffix.lower() in tiff.SUFFIXES:
             yield from tiff.write_tiff(draft, data, axes, scales, along)
         else:
-            from .omezarr import write_zarr  # zarr and dask take long to import
+            from .omezarr import write_zarr  # zarr takes long to import
 
             yield from write_zarr(draft, data, axes, scales, along)
 
