@@ -21,8 +21,7 @@ class Stored:
 
     data: Any
     axes: str
-    scales: BATCH_BYTES = 2**24  # what a writer holds at a time
-Scales = field(default_factory=dict)
+    scales: Scales = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
