@@ -1,0 +1,216 @@
+"""The templates that minimise D + λR once the warps are known, and the maps that describe them.
+
+Distortion is measured on the aligned lattice, so each pixel is a problem of its own over the K aligned
+values. One pass over the data summarises those; λ and σ then act on the summary alone.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import parallel
+from .grid import Grid
+from .parallel import Steps, drain, run
+from .stack import Block, Stack
+from .templates_descent import fit, look_up
+from .templates_summary import Summary, components_for, tiled
+
+if TYPE_CHECKING:
+    from .solution import Solution
+
+GROUP = 256  # images to a summary: a cluster's workers make one each, and they are merged in order
+BATCH = max(8, parallel.THREADS)  # blocks pulled for each visit to the summary, which is slow to fetch
+MOST_LEVELS = 16
+PAPER_SIGMA = 0.03
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """The pass over the data."""
+
+    solution: "Solution"
+    grid: Grid
+    pixels: int
+    components: int
+    levels: Sequence[np.ndarray] = ()
+
+    def pull(self, block: Block) -> np.ndarray:
+        """Tiled values in the aligned frame, rounded to each channel's levels if there are any."""
+        values = self.solution.pull(block.read(), block.index, self.grid)
+        for c, levels in enumerate(self.levels):
+            nearest = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, values[:, c])]
+            values[:, c] = np.where(np.isnan(values[:, c]), np.nan, nearest)
+        return tiled(values)
+
+    def steps(self, blocks: list[Block], kept: dict[bytes, np.ndarray] | None = None) -> Steps[Summary]:
+        """Summarise on this machine's threads: they share out the images to pull, then the pixels."""
+        summary = Summary(self.components, self.pixels)
+        for start in range(0, len(blocks), BATCH):
+            batch = blocks[start : start + BATCH]
+            span = partial(_within, start=start / len(blocks), size=len(batch) / len(blocks) / 2)
+            pulled = yield from span(run(None, self.pull, batch), 0)
+            weights = [self.solution.used[block.index].astype(np.float32) for block in batch]
+            yield from span(run(None, partial(summary.add, pulled, weights), summary.shares()), 1)
+            if kept is not None:
+                kept.update(zip((block.index.tobytes() for block in batch), pulled, strict=True))
+            del pulled
+        return summary
+
+    def in_turn(self, groups: list[list[Block]], kept: dict[bytes, np.ndarray] | None) -> Steps[Summary]:
+        summary: Summary = yield from _within(self.steps(groups[0], kept), 0, 0, 1 / len(groups))
+        for number, group in enumerate(groups[1:], 1):
+            summary += yield from _within(self.steps(group, kept), number, 0, 1 / len(groups))
+        return summary
+
+    def __call__(self, blocks: list[Block]) -> Summary:
+        return drain(self.steps(blocks))
+
+
+def _within(steps: Steps[Any], number: int, start: float, size: float) -> Steps[Any]:
+    """Report `steps` as part `number` of parts of equal `size`, of which the first begins at `start`."""
+    try:
+        while True:
+            yield start + size * (number + next(steps))
+    except StopIteration as stop:
+        return stop.value
+    finally:
+        steps.close()
+
+
+class Templates:
+    """The templates and maps of a solved stack at one λ, computed on first use, in scaled units.
+
+    Args:
+        stack: The images.
+        solution: Their warps, gains and scaling.
+        grid: Where in the aligned frame to compute.
+        lam: λ.
+        sigma: The width of the Parzen kernel. By default the noise, or more for data that has none.
+        density: "parzen", or "histogram" for data with a few discrete values.
+    """
+
+    def __init__(
+        self,
+        stack: Stack,
+        solution: "Solution",
+        grid: Grid,
+        lam: float,
+        sigma: float | None = None,
+        density: str = "parzen",
+    ) -> None:
+        self.stack, self.solution, self.grid, self.lam, self.density = stack, solution, grid, lam, density
+        self._shape = (stack.channels, *grid.shape)
+        self._sigma = sigma
+        self._shared: dict[str, Any] = {}  # between all values of λ
+        self._fitted: tuple[np.ndarray, np.ndarray] | None = None
+
+    def with_lam(self, lam: float) -> "Templates":
+        """The same for another λ. The data is not read again for the maps."""
+        other = copy.copy(self)
+        other.lam, other._fitted = lam, self._fitted if lam == self.lam else None
+        return other
+
+    def prepare(self) -> Steps[None]:
+        """Do the work now, yielding the fraction done. Closing the generator stops it."""
+        if self._fitted is not None:
+            return
+        start = 0.0
+        if not self._shared:
+            self._shared.update((yield from _within(self._read(), 0, 0, start := 0.8)))
+        summary, sigma = self._shared["summary"], self._shared["sigma"] if self.density == "parzen" else None
+        table = np.empty_like(summary.parts[:, :2])
+        maps = np.empty((3, len(table), table.shape[-1]), np.float32)
+
+        def work(tiles: slice) -> None:
+            maps[:, tiles] = fit(summary.parts[tiles], table[tiles], float(self.lam), sigma)
+
+        yield from _within(run(None, work, summary.shares()), 0, start, 1 - start)
+        self._fitted = table, self._untiled(maps)
+
+    def block(self, block: Block) -> np.ndarray:
+        """The templates of a block's images, (B, C, *grid.shape), NaN where they were not seen."""
+        table, _ = self._ready()
+        values = self._shared["kept"].get(block.index.tobytes())
+        values = self._shared["survey"].pull(block) if values is None else values
+        reach = 3 * math.sqrt(self.sigma**2 + self.lam) if self.density == "parzen" else math.inf
+        return self._untiled(look_up(self._shared["summary"].parts, table, values, reach))
+
+    @property
+    def mean(self) -> np.ndarray:
+        """The mean template, (C, *grid.shape), NaN where no image that counts was seen."""
+        return self._ready()[1][0]
+
+    @property
+    def entropy(self) -> np.ndarray:
+        """-mean_i log p(T_i), in nats. It sums to the rate R."""
+        return self._ready()[1][1]
+
+    @property
+    def distortion(self) -> np.ndarray:
+        """mean_i (I_i - T_i)². It sums to D."""
+        return self._ready()[1][2]
+
+    @property
+    def sigma(self) -> float:
+        """The width of the Parzen kernel."""
+        if self._sigma is not None:
+            return self._sigma
+        if not self._shared:
+            self._ready()
+        return float(self._shared["sigma"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker that looks blocks up needs the answer, but none of the pixels.
+        return (
+            {**vars(self), "stack": None, "_shared": {**self._shared, "kept": {}}}
+            if self._fitted
+            else vars(self)
+        )
+
+    def __copy__(self) -> "Templates":
+        other = object.__new__(Templates)
+        vars(other).update(vars(self))
+        return other
+
+    def _ready(self) -> tuple[np.ndarray, np.ndarray]:
+        drain(self.prepare())
+        assert self._fitted is not None
+        return self._fitted
+
+    def _untiled(self, tiles: np.ndarray) -> np.ndarray:
+        flat = tiles.reshape(len(tiles), -1)[:, : math.prod(self._shape)]
+        return np.ascontiguousarray(flat).reshape(-1, *self._shape)
+
+    def _read(self) -> Steps[dict[str, Any]]:
+        stack, pixels = self.stack, math.prod(self._shape)
+        survey = _Survey(self.solution, self.grid, pixels, components_for(stack.count, pixels))
+        if self.density == "histogram":
+            levels = self._levels()
+            survey = replace(survey, levels=levels, components=min(stack.count, max(map(len, levels))))
+        groups = [list(group) for _, group in groupby(stack.blocks(), lambda block: block.index[0] // GROUP)]
+        # Resampling is the dearest step, so keep its result where that takes no more room than the input.
+        small = not stack.lazy and 4 * stack.count * pixels <= min(max(stack.nbytes, 2**23), 2**28)
+        kept: dict[bytes, np.ndarray] = {}
+        summary = yield from survey.in_turn(groups, kept if small else None)
+        # Where images differ by far more than their noise, as drawings do, so narrow a kernel would show
+        # only separate samples. The factor gives handwritten digits about the paper's σ.
+        noise = self.solution.noise
+        sigma = self._sigma or max(noise, min(PAPER_SIGMA, 0.15 * summary.deviation()))
+        return {"survey": survey, "summary": summary, "sigma": float(sigma), "kept": kept}
+
+    def _levels(self) -> list[np.ndarray]:
+        """Each channel's distinct values in a sample of the images, or even steps if there are many."""
+        found = [np.empty(0, np.float32)] * self.stack.channels
+        for block in self.stack.blocks(32):
+            for c, values in enumerate(block.read().swapaxes(0, 1)):
+                found[c] = np.union1d(found[c], values[np.isfinite(values)])[: MOST_LEVELS + 1]
+        return [
+            (levels - low) / span if 0 < len(levels) <= MOST_LEVELS else np.linspace(0, 1, MOST_LEVELS)
+            for levels, low, span in zip(found, self.solution.low, self.solution.span, strict=True)
+        ]

@@ -1,0 +1,101 @@
+"""Each pixel's values over the whole stack, summarised in one pass as a few weighted components.
+
+The parts are float32 (tiles, 3, components, LANES): the count, the mean and the sum of squared deviations of
+each component, sorted by mean. A tile is LANES pixels.
+"""
+
+import copy
+import math
+
+import numpy as np
+
+from .jit import jit
+from .lanes import LANES, if_less, lanes, magnitude, spread
+
+COUNT, MEAN, SCATTER = range(3)
+VACANT = 1e15  # the mean of a component with no values: it sorts last, and its square fits float32
+
+
+def components_for(count: int, pixels: int) -> int:
+    """As many as the images, if that is cheap: the work for a pixel grows as their square."""
+    in_step_with_the_data, at_no_cost = min(math.isqrt(2 * count), 8), min(math.isqrt(2**20 // pixels), 32)
+    return min(count, max(in_step_with_the_data, at_no_cost, 4))
+
+
+def tiled(images: np.ndarray) -> np.ndarray:
+    """Images (B, ...) as (B, tiles, LANES), padded with NaN."""
+    flat = np.ascontiguousarray(images, np.float32).reshape(len(images), -1)
+    if extra := -flat.shape[1] % LANES:
+        flat = np.concatenate([flat, np.full((len(flat), extra), np.nan, np.float32)], axis=1)
+    return flat.reshape(len(flat), -1, LANES)
+
+
+class Summary:
+    """The summary of no images, to `add` images or `+=` other summaries to. The order matters a little."""
+
+    def __init__(self, components: int, pixels: int) -> None:
+        self.parts = np.zeros((-(-pixels // LANES), 3, components, LANES), np.float32)
+        self.parts[:, MEAN] = VACANT
+
+    def shares(self) -> list[slice]:
+        """Runs of tiles for the threads to share out."""
+        size = max(1, min(2**17 // (LANES * self.parts.shape[2]), len(self.parts) // 4))
+        return [slice(start, start + size) for start in range(0, len(self.parts), size)]
+
+    def add(self, blocks: list[np.ndarray], weights: list[np.ndarray], tiles: slice) -> None:
+        """Add some tiles of tiled blocks, given a weight for each image."""
+        for images, weight in zip(blocks, weights, strict=True):
+            _absorb(self.parts, images, weight, *tiles.indices(len(self.parts))[:2])
+
+    def __iadd__(self, other: "Summary") -> "Summary":
+        rows = other.parts.reshape(-1, *other.parts.shape[2:])
+        _absorb(self.parts, rows, np.empty(0, np.float32), 0, len(self.parts))
+        return self
+
+    def copy(self) -> "Summary":
+        return copy.deepcopy(self)
+
+    def deviation(self) -> float:
+        """The RMS distance of the values from their pixel's mean, over a sample of the pixels."""
+        count, mean, scatter = self.parts[:: len(self.parts) // 512 | 1].swapaxes(0, 1)
+        centre = (count * mean).sum(1, keepdims=True) / np.maximum(count.sum(1, keepdims=True), 1)
+        return math.sqrt((scatter + count * (mean - centre) ** 2).sum() / max(count.sum(), 1))
+
+
+@jit
+def _absorb(summary: np.ndarray, new: np.ndarray, weights: np.ndarray, start: int, stop: int) -> None:
+    """Add tiled images with a weight each or, with no weights, the rows of another summary.
+
+    Each value is sorted in among the components and, if that makes one too many, the two closest are
+    joined. This needs no range in advance, and a rare value far from the rest keeps a component of its own.
+    """
+    parts, source, last = lanes(summary), lanes(new), summary.shape[2] - 1
+    images = len(weights) > 0
+    for tile in range(start, stop):
+        for i in range(len(weights) if images else last + 1):
+            if images:
+                value = source[i, tile]
+                count, scatter = if_less(magnitude(value), VACANT, weights[i], 0), spread(0)
+            else:
+                count, scatter = source[3 * tile + COUNT, i], source[3 * tile + SCATTER, i]
+                value = source[3 * tile + MEAN, i]
+            value = if_less(0, count, value, VACANT)
+            closest, joined, below = spread(np.inf), spread(0), spread(-np.inf)
+            for m in range(last + 1):  # the larger of the two is carried on upwards
+                n, mean, own = parts[tile, COUNT, m], parts[tile, MEAN, m], parts[tile, SCATTER, m]
+                parts[tile, COUNT, m], count = if_less(value, mean, count, n), if_less(value, mean, n, count)
+                parts[tile, SCATTER, m] = if_less(value, mean, scatter, own)
+                scatter = if_less(value, mean, own, scatter)
+                mean, value = if_less(value, mean, value, mean), if_less(value, mean, mean, value)
+                parts[tile, MEAN, m], gap, below = mean, mean - below, mean
+                joined, closest = if_less(gap, closest, m - 1, joined), if_less(gap, closest, gap, closest)
+            joined = if_less(if_less(0, count, value - below, -1), closest, last, joined)
+            for m in range(last, -1, -1):  # and back down, as far as the pair to join
+                n, mean, own = parts[tile, COUNT, m], parts[tile, MEAN, m], parts[tile, SCATTER, m]
+                kept, taken = if_less(joined, m, 0, n), if_less(m, joined, 0, count)
+                gap, both = value - mean, kept + taken
+                shift = gap * taken / (both + 1e-20)
+                parts[tile, COUNT, m], parts[tile, MEAN, m] = both, if_less(joined, m, value, mean + shift)
+                joint = own + if_less(m, joined, 0, scatter + n * gap * shift)
+                parts[tile, SCATTER, m] = if_less(joined, m, scatter, joint)
+                count, value, scatter = n, mean, own
