@@ -1,0 +1,86 @@
+"""What the images share in one sweep: the density, and the gradient that steers every warp."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import fft
+
+from .density import Density
+from .filters import correlate, fill, gaussian, has_gaps
+from .grid import Grid
+
+_DERIVATIVE = np.array([-1, 9, -45, 0, 45, -9, 1]) / 60
+# From undoing the blur of the sampler's B-spline, for clean data, to smoothing much further, for noisy data.
+_FILTERS = [np.array([-a, 1 + 2 * a, -a]) for a in (0.5, 0.25, 0.0)] + [gaussian(s) for s in (0.6, 0.9, 1.3, 1.9, 2.8)]
+_PATCH = 48
+
+
+def _response(taps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """The gain of a symmetric or antisymmetric filter."""
+    waves = np.exp(1j * np.outer(frequencies, np.arange(len(taps)) - len(taps) // 2)) @ taps
+    return waves.real + waves.imag
+
+
+def _best_filter(mean: np.ndarray, noise: float) -> tuple[np.ndarray, float, float]:
+    """The in-plane filter that gives the most informative gradient G of a noisy mean (Z, Y, X).
+
+    `noise` is the mean's noise variance. Also returned: the scale that makes Σ G² equal Σ G · (the true
+    gradient), so that steps have the right length, and the noise power that G meets, per unit variance.
+    """
+    height, width = (min(_PATCH, size) for size in mean.shape[1:])
+    patches = mean[:, : mean.shape[1] // height * height, : mean.shape[2] // width * width]
+    patches = patches.reshape(-1, height, mean.shape[2] // width, width).swapaxes(1, 2)
+    busiest = np.argsort(-patches[..., ::5, ::5].var((2, 3)), axis=None, kind="stable")[:12]
+    patches = patches[np.unravel_index(busiest, patches.shape[:2])]
+    window = np.outer(np.hanning(height + 2)[1:-1], np.hanning(width + 2)[1:-1]).astype(np.float32)
+    spectra = fft.fft2((patches - patches.mean((1, 2), keepdims=True)) * window)
+    power = (spectra.real**2 + spectra.imag**2).mean(0) / (window**2).sum()
+
+    ky, kx = (2 * np.pi * fft.fftfreq(size) for size in (height, width))
+    colour = np.outer(*(_response(np.array([1, 4, 1]) / 6, k) ** 2 for k in (ky, kx)))
+    colour /= colour.mean()
+    dy, dx = _response(_DERIVATIVE, ky), _response(_DERIVATIVE, kx)
+    fy, fx = (np.array([_response(taps, k) for taps in _FILTERS]) for k in (ky, kx))
+    energy = np.add.outer(dy**2, dx**2) * power + 1e-30
+    signal = ((fy @ (np.add.outer(dy * ky, dx * kx) * (power - noise * colour))) * fx).sum(1)
+    total, variance = (((fy**2 @ e) * fx**2).sum(1) for e in (energy, energy * colour))
+    best = np.argmax(signal / np.sqrt(variance))
+    return _FILTERS[best], float(np.clip(signal[best] / total[best], 0.5, 4)), variance[best] / total[best]
+
+
+@dataclass(frozen=True, eq=False)
+class Consensus:
+    density: Density
+    guide: np.ndarray  # (C, Z, Y, X, 4): the gradient along z, y and x, then the mean; NaN if under two saw it
+    tile: tuple[int, ...]  # the box of samples over which a warp is taken to be one shift
+    share: np.ndarray  # (C, tiles): the part that one image has in the mean
+    colour: np.ndarray  # (C,): the noise power that the gradient meets, per unit of residual variance
+
+    @classmethod
+    def of(cls, density: Density, variance: np.ndarray, tile: int) -> "Consensus":
+        """Summarise a full density. `variance` is that of one image about the mean, for each channel."""
+        count, mean = density.totals()
+        grid = density.grid
+        box = tuple(min(tile, max(1, size // 4)) for size in grid.shape)
+        middles = np.ix_(*(np.minimum(np.arange(0, n, t) + t // 2, n - 1) for n, t in zip(grid.shape, box, strict=True)))
+        counts = np.maximum(count[:, *middles].reshape(len(count), -1), 1.5)
+        guide, colour = np.zeros((*mean.shape, 4), np.float32), np.ones(len(mean))
+        for c, image in enumerate(fill(mean) if has_gaps(mean) else mean):
+            taps, scale, colour[c] = _best_filter(image, variance[c] / counts[c].mean())
+            image = correlate(correlate(image, taps, 1), taps, 2)
+            for axis in np.flatnonzero(np.array(grid.shape) > 1):
+                guide[c, ..., axis] = correlate(image, _DERIVATIVE * scale / grid.step[axis], axis)
+        guide[..., 3] = np.where(count > 1.02, mean, np.nan)
+        return cls(density, guide, box, 1 / counts, colour)
+
+    @property
+    def grid(self) -> Grid:
+        return self.density.grid
+
+    @property
+    def tiles(self) -> Grid:
+        return self.grid.binned(self.tile)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.guide[..., 3]

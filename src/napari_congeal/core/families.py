@@ -1,0 +1,111 @@
+"""The linear warp families, and what the solver asks of any family."""
+
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .grid import Grid
+from .warps import Warps
+
+
+class Step(NamedTuple):
+    """One Gauss-Newton step for a block of images. Lengths are RMS over the image, in pixels."""
+
+    warps: Warps
+    shifts: np.ndarray  # (B, tiles, 3): how far the step moves each tile
+    error: np.ndarray  # (B,): the standard error of the warp
+    evidence: np.ndarray  # (B, 2): whatever the family's `tuned` needs
+
+
+class Family(Protocol):
+    def step(self, warps: Warps, tensor: np.ndarray, force: np.ndarray, tiles: Grid) -> Step:
+        """Minimise Σ_tiles ½ sᵀ tensor s − forceᵀ s over the family's small shifts s, and apply them."""
+
+    def centred(self, warps: Warps, weights: np.ndarray) -> Warps:
+        """The same correspondences, in the frame of the weighted mean pose."""
+
+    def tuned(self, evidence: np.ndarray) -> "Family":
+        """The family to use in the next sweep."""
+
+    def like(self, other: Any) -> bool:
+        """Whether tuning `other` into this family changed too little to sweep again for."""
+
+
+def expm(matrices: np.ndarray) -> np.ndarray:
+    """The exponentials of many small matrices; scipy's takes them one at a time."""
+    scaled, result = matrices / 16, np.eye(4)
+    for order in range(8, 0, -1):
+        result = np.eye(4) + scaled @ result / order
+    for _ in range(4):
+        result = result @ result
+    return result
+
+
+def _generators(name: str, axes: list[int]) -> np.ndarray:
+    """A basis of the family's infinitesimal motions, in physical coordinates."""
+    unit = np.eye(16).reshape(4, 4, 4, 4)
+    shifts = [unit[a, 3] for a in axes]
+    turns = [unit[a, b] - unit[b, a] for a, b in combinations(axes, 2)]
+    zoom = [sum(unit[a, a] for a in axes)]
+    strains = [unit[a, b] + unit[b, a] for a, b in product(axes, axes) if a <= b]
+    extra = {"translation": [], "rigid": turns, "similarity": turns + zoom, "affine": turns + strains}
+    return np.array(shifts + extra[name])
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """A group of matrices. A step multiplies by the exponential of a sum of its generators."""
+
+    generators: np.ndarray  # (P, 4, 4) in pixel coordinates; each moves the image by an RMS of one pixel
+
+    @classmethod
+    def named(cls, name: str, shape: tuple[int, ...], spacing: np.ndarray) -> "Linear":
+        """The family `name` for images of `shape` whose pixels have the size `spacing`."""
+        physical = Grid(shape, tuple((1 - np.array(shape)) / 2 * spacing), tuple(spacing)).matrix
+        generators = _generators(name, [axis for axis in range(3) if shape[axis] > 1])
+        moves = np.linalg.inv(physical) @ generators * np.append(spacing * shape / np.sqrt(12), 1)
+        generators /= np.linalg.norm(moves, axis=(1, 2), keepdims=True)
+        return cls(np.linalg.inv(physical) @ generators @ physical)
+
+    def moved(self, warps: Warps, amounts: np.ndarray) -> Warps:
+        """The warps after going `amounts` (..., P) along the generators."""
+        return Warps(warps.matrices @ expm(np.tensordot(amounts, self.generators, 1)), warps.spline)
+
+    def jacobian(self, tiles: Grid) -> np.ndarray:
+        """(tiles, 3, P): how each parameter shifts each tile."""
+        return (tiles.points() @ self.generators[:, :3].transpose(1, 2, 0)).swapaxes(0, 1)
+
+    def step(self, warps: Warps, tensor: np.ndarray, force: np.ndarray, tiles: Grid) -> Step:
+        jacobian = np.ascontiguousarray(self.jacobian(tiles))
+        flat = jacobian.reshape(-1, len(self.generators))
+        hessian = flat.T @ (tensor @ jacobian).reshape(len(warps), *flat.shape)
+        # Damping keeps an image with no texture still. It does not change where the steps come to rest.
+        reach = 2 * max(tiles.step) / 8
+        covariance = np.linalg.inv(hessian + np.eye(flat.shape[1]) / (4 * max(reach, 1)) ** 2)
+        amounts = (covariance @ (force.reshape(len(warps), -1) @ flat)[..., None])[..., 0]
+        amounts /= np.maximum(1, np.linalg.norm(amounts, axis=1, keepdims=True) / (4 * reach))
+        error = np.sqrt(np.trace(covariance, axis1=1, axis2=2))
+        shifts = (amounts @ flat.T).reshape(force.shape)
+        return Step(self.moved(warps, amounts), shifts, error, np.zeros((len(warps), 2)))
+
+    def mean_pose(self, warps: Warps, weights: np.ndarray) -> np.ndarray:
+        """The matrix F for which the warps M F⁻¹ have a weighted mean log of zero."""
+        forward, back, pose = warps.matrices, np.linalg.inv(warps.matrices), np.eye(4)
+        for _ in range(30):
+            # sinh(log M) stands in for log M: it stays in the family's algebra, and has no branch cut.
+            drift = np.tensordot(weights / weights.sum(), forward @ np.linalg.inv(pose) - pose @ back, 1) / 2
+            pose = expm(drift) @ pose
+            if np.abs(drift).max() < 1e-7:
+                break
+        return pose
+
+    def centred(self, warps: Warps, weights: np.ndarray) -> Warps:
+        return Warps(warps.matrices @ np.linalg.inv(self.mean_pose(warps, weights)))
+
+    def tuned(self, evidence: np.ndarray) -> "Linear":
+        return self
+
+    def like(self, other: "Linear") -> bool:
+        return True

@@ -1,0 +1,158 @@
+"""The search over all shifts at once, by FFT. It brings the images within reach of the local steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import fft
+
+from .filters import blur, has_gaps
+from .jit import jit
+
+FOUND = 3.5  # the score, in standard deviations of chance, from which a peak at the expected place counts
+_SAMPLE = 2.3  # pixels along each axis to one independent sample of the features
+
+
+def features(images: np.ndarray) -> np.ndarray:
+    """Band-passed (B, C, Z, Y, X) images of even contrast and unit variance, 0 where nothing was seen."""
+    seen = np.isfinite(images) if has_gaps(images) else None
+
+    def smooth(values: np.ndarray, sigma: float) -> np.ndarray:
+        if seen is None:
+            return blur(values, sigma)
+        return np.where(seen, blur(np.where(seen, values, 0), sigma) / (blur(seen, sigma) + np.float32(1e-9)), 0)
+
+    band = smooth(images, 0.6) - smooth(images, 2.6)
+    peak = np.abs(band).max((2, 3, 4), keepdims=True)
+    size = np.abs(images if seen is None else np.where(seen, images, 0)).max((2, 3, 4), keepdims=True)
+    band *= (peak > 4e-6 * size) / (peak + np.float32(1e-37))  # a constant image leaves only rounding
+    contrast = smooth(np.abs(band), 2.6)
+    band /= contrast + contrast.mean((2, 3, 4), keepdims=True) / 2 + np.float32(1e-9)
+    for axis in (2, 3, 4):
+        if (size := band.shape[axis]) > 8:  # mirroring bends a slope at the rim, and the bend would hold still
+            rim = np.minimum(np.arange(size), np.arange(size)[::-1])
+            band *= np.minimum((rim + 0.5) / 4, 1).astype(np.float32).reshape(-1, *[1] * (4 - axis))
+    return band / (np.sqrt((band**2).mean((2, 3, 4), keepdims=True)) + np.float32(1e-9))
+
+
+@jit
+def _peaks(scores: np.ndarray, expected: np.ndarray, out: np.ndarray) -> None:
+    """Of the peaks of each periodic map that tie for best, the nearest to `expected`: (z, y, x, score)."""
+    _, depth, height, width = scores.shape
+    for i in range(len(scores)):
+        score, top = scores[i], np.float32(0)
+        for value in score.reshape(-1):
+            top = value if value > top else top
+        out[i, 3], nearest, highest = 0, np.inf, 0.0
+        for axis in range(3):
+            out[i, axis] = expected[i, axis]
+        for choosing in range(2):
+            for z in range(depth):
+                for y in range(height):
+                    for x in range(width):
+                        value = score[z, y, x]
+                        if value <= np.float32(0.5) * top:
+                            continue
+                        dz, hz = _summit(score[z - 1, y, x], value, score[(z + 1) % depth, y, x])
+                        dy, hy = _summit(score[z, y - 1, x], value, score[z, (y + 1) % height, x])
+                        dx, hx = _summit(score[z, y, x - 1], value, score[z, y, (x + 1) % width])
+                        dz = (z + dz - expected[i, 0] + depth / 2) % depth - depth / 2
+                        dy = (y + dy - expected[i, 1] + height / 2) % height - height / 2
+                        dx = (x + dx - expected[i, 2] + width / 2) % width - width / 2
+                        distance = dz * dz + dy * dy + dx * dx
+                        # Further off there are more chances for a false peak, so it has to be higher.
+                        merit = value + hz + hy + hx - 0.4 * np.log1p(distance)
+                        if not choosing:
+                            highest = max(highest, merit)
+                        elif merit > 0.88 * highest and distance < nearest:
+                            nearest, out[i, 3] = distance, merit
+                            if merit > FOUND:
+                                out[i, 0], out[i, 1], out[i, 2] = expected[i, 0] + dz, expected[i, 1] + dy, expected[i, 2] + dx
+
+
+@jit
+def _summit(before: float, value: float, after: float) -> tuple[float, float]:
+    """Where the parabola through three samples peaks, and how far above the middle one."""
+    if before > value or after > value:
+        return 0.0, -1e9
+    offset = (after - before) / (2 * (2 * value - before - after) + 1e-9)
+    return offset, offset * (after - before) / 4
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """Features to locate images in. Shifts are from the aligned frame to the image, in samples."""
+
+    spectrum: np.ndarray
+    scale: np.ndarray  # turns a correlation at each shift into a score
+    origin: np.ndarray
+
+    @classmethod
+    def of(cls, canvas: np.ndarray, origin: np.ndarray, shape: tuple[int, ...]) -> "Target":
+        """From (B or 1, C, Z, Y, X) features whose first sample is at `origin`, for images of `shape`."""
+        size = [fft.next_fast_len(n + m // 2, True) for n, m in zip(canvas.shape[2:], shape, strict=True)]
+        spectrum = _forward(canvas, size).conj()
+        window = _forward(np.ones(shape, np.float32), size)
+        energy = _backward(window * _forward((canvas**2).sum(1).mean(0), size).conj(), size)
+        chance = np.maximum(energy, 0.15 * energy.max() + 1e-9) * _SAMPLE ** np.count_nonzero(np.array(shape) > 1)
+        return cls(spectrum, 1 / np.sqrt(chance, dtype=np.float32), origin)
+
+    def find(self, images: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shift of each image's features, and its score. One that is not found stays at `expected`."""
+        size = list(self.scale.shape)
+        scores = _backward(np.einsum("bc...,bc...->b...", _forward(images, size), self.spectrum), size) * self.scale
+        peaks = np.empty((len(images), 4))
+        _peaks(scores, expected + self.origin, peaks)
+        return peaks[:, :3] - self.origin, peaks[:, 3]
+
+
+def _forward(values: np.ndarray, size: list[int]) -> np.ndarray:
+    axes = range(-2 - (size[0] > 1), 0)
+    return fft.rfftn(values, size[-len(axes) :], axes)
+
+
+def _backward(spectrum: np.ndarray, size: list[int]) -> np.ndarray:
+    axes = range(-2 - (size[0] > 1), 0)
+    return fft.irfftn(spectrum, size[-len(axes) :], axes)
+
+
+def _pile(images: np.ndarray, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The sum of the shifted features, how many lie on each sample, and the origin."""
+    corners = -np.rint(shifts).astype(int)
+    origin, shape = corners.min(0), images.shape[2:]
+    total = np.zeros((images.shape[1], *(np.ptp(corners, axis=0) + shape)), np.float32)
+    count = np.zeros(total.shape[1:], np.float32)
+    places, which = np.unique(corners - origin, axis=0, return_inverse=True)
+    for n, corner in enumerate(places.tolist()):
+        window, here = tuple(slice(c, c + s) for c, s in zip(corner, shape, strict=True)), images[which.ravel() == n]
+        total[:, *window] += here.sum(0)
+        count[window] += len(here)
+    return total, count, origin
+
+
+def locate(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Shifts (K, 3) that bring features together, and each image's score against the others."""
+    shifts, scores = np.zeros((len(images), 3)), np.zeros(len(images))
+    rows = np.flatnonzero(images.any((1, 2, 3, 4)))
+    if len(rows) < 2:
+        return shifts, scores
+    images, shape = images[rows], images.shape[2:]
+
+    # Neighbours give a first guess, which is kept if it piles the images up better than leaving them be.
+    links, sure = Target.of(images[:-1], np.zeros(3), shape).find(images[1:], shifts[rows[1:]])
+    sure = sure > FOUND + 1
+    links[~sure] = np.median(links[sure], 0) if sure.mean() > 0.5 else 0
+    starts = [shifts[rows], np.cumsum([np.zeros(3), *links], 0)]
+    found = max(starts, key=lambda start: (_pile(images, start)[0] ** 2).sum())
+
+    score = np.zeros(len(rows))
+    halves = np.arange(0, len(rows), 2), np.arange(1, len(rows), 2)
+    for _ in range(5):
+        before = found.copy()
+        for these, others in (halves, halves[::-1]):  # no image meets its own noise
+            total, count, origin = _pile(images[others], found[others])
+            target = Target.of(total[None] / (count + 1), origin, shape)
+            found[these], score[these] = target.find(images[these], found[these])
+        if np.abs(found - before).max() < 1.5:
+            break
+    shifts[rows], scores[rows] = found - np.median(found, 0), score
+    return shifts, scores

@@ -1,0 +1,89 @@
+"""The images at each resolution, and mapping a function over them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .filters import halve
+from .grid import Grid
+from .parallel import Steps, hold, run
+from .stack import BLOCK_PIXELS, Block, Stack
+
+_HELD_BYTES = 2**27
+
+
+def plan(shape: tuple[int, ...], spacing: np.ndarray) -> list[Grid]:
+    """Where the pixels of each level lie, finest first. Each level halves the most finely sampled axes."""
+    levels = [Grid(shape)]
+    while math.prod(levels[-1].shape) >= 24**2:
+        sizes, steps = np.array(levels[-1].shape), np.array(levels[-1].step) * spacing
+        if not (long := sizes >= 20).any():
+            break
+        levels.append(levels[-1].binned(tuple((1 + (long & (steps < 1.5 * steps[long].min()))).tolist())))
+    return levels
+
+
+def reduce(pixels: np.ndarray, levels: Sequence[Grid]) -> list[np.ndarray]:
+    """A block at the first of `levels`, and at each of the others."""
+    reduced = [pixels]
+    for fine, coarse in pairwise(levels):
+        reduced.append(halve(reduced[-1], tuple(a - 3 for a in range(3) if coarse.step[a] > fine.step[a])))
+    return reduced
+
+
+def read(block: Block, pattern: np.ndarray | None) -> np.ndarray:
+    """The block without the camera's own pattern."""
+    return block.read() if pattern is None else block.read() - pattern
+
+
+def _coarse(blocks: list[Block], pattern: np.ndarray | None, levels: list[Grid], first: int) -> list[np.ndarray]:
+    parts = [reduce(read(block, pattern), levels)[first:] for block in blocks]
+    return [np.concatenate(level) for level in zip(*parts, strict=True)]
+
+
+def _on_held(held: list[np.ndarray], *args: Any, fn: Callable[..., Any], place: int, **more: Any) -> Any:
+    return fn(held[place], *args, **more)
+
+
+def _on_read(block: Block, *args: Any, fn: Callable[..., Any], pattern: Any, levels: list[Grid], **more: Any) -> Any:
+    return fn(reduce(read(block, pattern), levels)[-1], *args, **more)
+
+
+@dataclass(frozen=True, eq=False)
+class Pyramid:
+    """Some of a stack's images. The coarse levels are held, in batches; the fine ones are read anew."""
+
+    stack: Stack
+    blocks: list[Block]
+    levels: list[Grid]
+    pattern: np.ndarray | None
+    first_held: int
+    batches: list[list[Block]]
+    held: list[Any]
+
+    @classmethod
+    def build(cls, stack: Stack, blocks: list[Block], levels: list[Grid], pattern: np.ndarray | None) -> Steps["Pyramid"]:
+        values = sum(len(block.index) for block in blocks) * stack.channels
+        first = max(1, sum(4 * values * math.prod(level.shape) > _HELD_BYTES for level in levels))
+        # Small levels go many images to a call, so that the time is spent in kernels.
+        number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (16 * BLOCK_PIXELS)))
+        batches = [blocks[a:b] for a, b in pairwise(np.arange(number + 1) * len(blocks) // number)]
+        held = yield from hold(stack, partial(_coarse, pattern=pattern, levels=levels, first=first), batches)
+        return cls(stack, blocks, levels, pattern, first, batches, held)
+
+    def map(self, level: int, fn: Callable[..., Any], *columns: Any, total: Any = None) -> Steps[list[Any]]:
+        """`fn(pixels, *rows)` for each part of the images, where `rows` is that part of each column."""
+        items: list[Any]
+        if level >= self.first_held:
+            call = partial(_on_held, fn=fn, place=level - self.first_held)
+            items, sizes = self.held, [sum(len(block.index) for block in batch) for batch in self.batches]
+        else:
+            call = partial(_on_read, fn=fn, pattern=self.pattern, levels=self.levels[: level + 1])
+            items, sizes = self.blocks, [len(block.index) for block in self.blocks]
+        parts = [slice(a, b) for a, b in pairwise(np.cumsum([0, *sizes]))]
+        return (yield from run(self.stack, call, items, *([c[part] for part in parts] for c in columns), total=total))

@@ -1,0 +1,69 @@
+"""Which family is fitted at which level, in what order."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .bending import Bending, knot_grids
+from .families import Family, Linear
+from .grid import Grid
+from .settings import Settings
+
+
+class Stage(NamedTuple):
+    level: int
+    family: Family
+    tile: int | None = None
+
+
+def coarsest_with_detail(levels: list[Grid], detail: np.ndarray) -> int:
+    """The level to locate images on: a small one that still shows the scene, which a fine lattice may not."""
+    small = 96**2 if levels[0].shape[0] == 1 else 32**3
+    level = next((n for n, grid in enumerate(levels) if math.prod(grid.shape) < small), len(levels) - 1)
+    level = max(level, int(len(levels) > 1 and math.prod(levels[0].shape) >= 64**2))
+    while level and detail[level] < 0.1 * detail[:level].max():
+        level -= 1
+    return level
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    settings: Settings
+    levels: list[Grid]
+    spacing: np.ndarray
+    located: int  # the level of the search over all shifts, and Gauss-Newton's first
+
+    @property
+    def searches(self) -> bool:
+        return self.settings.stages != "gauss-newton"
+
+    @property
+    def searched(self) -> int:
+        """The level of the coordinate search."""
+        return min(self.located + 1, len(self.levels) - 1)
+
+    @property
+    def family(self) -> Linear:
+        name = self.settings.transform.replace("bspline", "affine")
+        return Linear.named(name, self.levels[0].shape, self.spacing)
+
+    @property
+    def linear(self) -> list[Stage]:
+        family = self.family
+        return [Stage(level, family) for level in range(self.located, -1, -1)]
+
+    def bending(self, lattice: Grid, stiffness: float | None) -> list[Stage]:
+        """Ever finer knots, each on the level where a cell spans 8 to 16 samples, then the finest level."""
+        if self.settings.transform != "bspline":
+            return []
+        stages = []
+        for knots in knot_grids(self.levels[0].shape, self.spacing, lattice):
+            cell = knots.step[2]
+            level = max(sum(cell >= 8 * grid.step[2] for grid in self.levels) - 1, 0)
+            family = Bending(knots, self.spacing, stiffness or 1000.0, stiffness is not None)
+            stages.append(Stage(min(level, self.located), family))
+        if stages[-1].level:
+            stages.append(Stage(0, family))
+        return [s._replace(tile=int(np.clip(s.family.knots.step[2] / self.levels[s.level].step[2] / 4, 2, 16))) for s in stages]
