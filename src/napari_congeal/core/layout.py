@@ -49,6 +49,10 @@ class Layout:
     def resized(self, **sizes: int) -> "Layout":
         return replace(self, shape=tuple(sizes.get(a, n) for a, n in zip(self.axes, self.shape, strict=True)))
 
+    def without(self, letters: str) -> "Layout":
+        axes = "".join(letter for letter in self.axes if letter not in letters)
+        return Layout(axes, tuple(map(self.size, axes)))
+
     def on(self, shape: tuple[int, ...]) -> "Layout":
         """The same images on a lattice of the solver's shape (Z, Y, X)."""
         return self.resized(Z=self.size("Z") if self.planar else shape[0], Y=shape[1], X=shape[2])
@@ -72,10 +76,9 @@ class Layout:
 
     def part(self, shape: tuple[int, ...]) -> "Layout":
         """Name the axes of a mask, which may leave out T, the channels or Z."""
-        for dropped in ("", "TCS", "T", "CS", "TCSZ"):
-            axes = "".join(a for a in self.axes if a not in dropped)
-            if shape == tuple(map(self.size, axes)):
-                return Layout(axes, shape)
+        for layout in map(self.without, ("", "TCS", "T", "CS", "TCSZ", "CSZ")):
+            if layout.shape == shape:
+                return layout
         image = tuple(map(self.size, self.spatial))
         raise ValueError(
             f"The mask has shape {shape}. Give it one image's shape {image} or the stack's {self.shape}."

@@ -1,9 +1,11 @@
 """Map and reduce over blocks. Each generator yields the fraction done, and stops its work when closed."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,13 +13,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numba
 from threadpoolctl import ThreadpoolController
 
+from .cluster import PATIENCE, Cluster, Sum
+
 if TYPE_CHECKING:
     from .stack import Stack
 
 T = TypeVar("T")
 Steps = Generator[float, None, T]
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
-PATIENCE = 0.1  # seconds between chances to cancel
 
 
 def drain(steps: Generator[Any, None, T]) -> T:
@@ -29,13 +32,23 @@ def drain(steps: Generator[Any, None, T]) -> T:
         return stop.value
 
 
+def client_for(stack: "Stack | None") -> Any:
+    """The active dask.distributed client, if the stack is lazy. Pixels in memory are best worked on here."""
+    if stack is not None and stack.lazy and "distributed" in sys.modules:
+        with suppress(ValueError):
+            return sys.modules["distributed"].default_client()
+    return None
+
+
 def run(
-    stack: "Stack", fn: Callable[..., T], items: Sequence[Any], *more: Iterable[Any], total: Any = None
+    stack: "Stack | None", fn: Callable[..., T], items: Sequence[Any], *more: Iterable[Any], total: Any = None
 ) -> Steps[list[T]]:
     """``list(map(fn, items, *more))`` on all cores. With `total`, each call also gets it, to add to."""
+    calls = list(zip(items, *more, strict=True))
+    if client := client_for(stack):
+        return (yield from Cluster(client, fn, calls).run(total))
     results: list[T] = []
-    call = fn if total is None else partial(fn, total=total)
-    yield from _on_threads(call, list(zip(items, *more, strict=True)), results.append)
+    yield from _on_threads(fn if total is None else partial(fn, total=total), calls, results.append)
     return results
 
 
@@ -43,22 +56,19 @@ def hold(
     stack: "Stack", fn: Callable[..., Any], items: Sequence[Any], *more: Iterable[Any]
 ) -> Steps[list[Any]]:
     """As `run`, but the results stay where they were made. Pass them as the items of a later call."""
+    if client := client_for(stack):
+        return (yield from Cluster(client, fn, list(zip(items, *more, strict=True))).hold())
     return (yield from run(stack, fn, items, *more))
 
 
 def add_up(stack: "Stack", fn: Callable[..., Any], items: Sequence[Any], *more: Iterable[Any]) -> Steps[Any]:
     """The sum of the arrays that `fn` returns, added in the order of the items."""
-    summed = None
-
-    def add(term: Any) -> None:
-        nonlocal summed
-        if summed is None:
-            summed = term.copy()
-        else:
-            summed += term
-
-    yield from _on_threads(fn, list(zip(items, *more, strict=True)), add)
-    return summed
+    calls = list(zip(items, *more, strict=True))
+    if client := client_for(stack):
+        return (yield from Cluster(client, fn, calls).add_up())
+    summed = Sum()
+    yield from _on_threads(fn, calls, summed.add)
+    return summed.value
 
 
 @cache

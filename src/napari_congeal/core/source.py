@@ -1,9 +1,17 @@
 """Reading runs of images from whatever holds them: an array in memory, a lazy array, or a list."""
 
+import itertools
+import math
+import threading
+import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import cachetools
 import numpy as np
+
+SLAB_BYTES = 2**26  # the most that is read at once, unless one block is larger
 
 
 class ImageList:
@@ -14,10 +22,10 @@ class ImageList:
         if not self.images:
             raise ValueError("The stack is empty. Give two or more images.")
         if len({len(image.shape) for image in self.images}) > 1:
-            raise ValueError(
-                "The images have different numbers of axes. Make all of them grey, or all colour."
-            )
+            raise ValueError("The images have different numbers of axes. Make them all grey, or all colour.")
         self.sizes = np.array([image.shape for image in self.images], int)
+        if not self.sizes.all():
+            raise ValueError(f"Image {self.sizes.min(axis=1).argmin()} is empty. Leave it out.")
         self.shape = (len(self.images), *self.sizes.max(axis=0).tolist())
         self.dtype = np.result_type(*{image.dtype for image in self.images})
 
@@ -26,44 +34,124 @@ def as_array(data: Any, nested: bool = False) -> Any:
     """Something with a shape and a real dtype, made without reading any pixels."""
     if isinstance(data, list | tuple):
         data = np.asarray(data) if nested else ImageList(data)
-    if not (hasattr(data, "shape") and hasattr(data, "dtype")):
-        if not hasattr(data, "__array_interface__"):
+    if hasattr(data, "dims") and hasattr(data, "data"):  # xarray
+        data = data.data
+    if not isinstance(getattr(data, "dtype", None), np.dtype):
+        if not hasattr(data, "__array__") and not hasattr(data, "__array_interface__"):
             raise TypeError(
                 f"Expected an array or a list of images, not {type(data).__name__}. "
                 "Read a file with napari_congeal.io.read_stack, and take a layer's .data."
             )
         data = np.asarray(data)
-    if np.dtype(data.dtype).kind == "c":
+    if data.dtype.kind == "c":
         raise TypeError("The values are complex. Align their magnitude, numpy.abs(stack), instead.")
-    if np.dtype(data.dtype).kind not in "biuf":
+    if data.dtype.kind not in "biuf":
         raise TypeError(f"The values must be real numbers, not {data.dtype}. Convert them with astype.")
+    if any(map(math.isnan, data.shape)):
+        raise ValueError("The dask array's shape is unknown. Call its compute_chunk_sizes() first.")
     return data
 
 
 def is_lazy(data: Any) -> bool:
     if isinstance(data, ImageList):
         return any(map(is_lazy, data.images))
-    return isinstance(data, np.memmap) or not isinstance(data, np.ndarray)
+    # A copy of a memory map keeps the class, but not the mapping.
+    return not isinstance(data, np.ndarray) or getattr(data, "_mmap", None) is not None
 
 
-class Run:
-    """Consecutive images of an array, along `axis`, which are read on demand."""
+@dataclass(eq=False)
+class Slab:
+    """Images that are read in one go, because they share chunks or because each read has a price."""
 
-    def __init__(self, data: Any, axis: int, start: int, stop: int) -> None:
-        self.data, self.axis, self.start, self.stop = data, axis, start, stop
+    data: Any
+    axis: int
+    ranges: list[range]
+    name: str  # for the cache
+
+    def load(self) -> np.ndarray:
+        index = np.concatenate(self.ranges)
+        whole = index[-1] - index[0] == len(index) - 1
+        part = self.data[
+            (slice(None),) * self.axis + (slice(int(index[0]), int(index[-1]) + 1) if whole else index,)
+        ]
+        return _in_memory(part)
+
+
+# Neighbouring blocks are read at about the same time, so a few slabs are enough. One thread loads each.
+@cachetools.cached(
+    cachetools.LRUCache(2 * SLAB_BYTES, getsizeof=lambda pixels: max(pixels.nbytes, SLAB_BYTES // 8)),
+    key=lambda slab: slab.name,
+    condition=threading.Condition(),
+)
+def _load_shared(slab: Slab) -> np.ndarray:
+    return slab.load()
+
+
+@dataclass(frozen=True)
+class SlabRun:
+    """Consecutive images of an array."""
+
+    slab: Slab
+    within: slice
+
+    def read(self) -> tuple[np.ndarray, None]:
+        pixels = _load_shared(self.slab) if len(self.slab.ranges) > 1 else self.slab.load()
+        return pixels[(slice(None),) * self.slab.axis + (self.within,)], None
+
+
+@dataclass(frozen=True)
+class ListRun:
+    """Consecutive images of a list, padded to one shape."""
+
+    images: list[Any]
+    shape: tuple[int, ...]
+    dtype: np.dtype
 
     def read(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The pixels in their own dtype, and where they are present (None for everywhere)."""
-        if not isinstance(self.data, ImageList):
-            return _load(self.data[(slice(None),) * self.axis + (slice(self.start, self.stop),)]), None
-        pixels = np.zeros((self.stop - self.start, *self.data.shape[1:]), self.data.dtype)
+        pixels = np.zeros((len(self.images), *self.shape), self.dtype)
         present = np.zeros(pixels.shape, bool)
-        for i, image in enumerate(self.data.images[self.start : self.stop]):
-            where = (i, *map(slice, image.shape))
-            pixels[where], present[where] = _load(image), True
+        for i, image in enumerate(self.images):
+            where: Any = (i, *map(slice, image.shape))
+            pixels[where], present[where] = _in_memory(image), True
         return pixels, None if present.all() else present
 
 
-def _load(array: Any) -> np.ndarray:
-    # This already runs on a thread of the pool, or on a worker.
+Run = SlabRun | ListRun  # read() gives the pixels in their own dtype, and which are present (None for all)
+
+
+def runs(data: Any, axis: int, ranges: list[range]) -> list[Run]:
+    """A reader for each of the ascending `ranges` of images along `axis`."""
+    if isinstance(data, ImageList):
+        return [ListRun(data.images[r.start : r.stop], data.shape[1:], data.dtype) for r in ranges]
+    found: list[Run] = []
+    for group in _grouped(data, axis, ranges):
+        slab = Slab(data, axis, group, "" if len(group) == 1 else uuid.uuid4().hex)
+        edges = itertools.accumulate(map(len, group), initial=0)
+        found += [SlabRun(slab, slice(*pair)) for pair in itertools.pairwise(edges)]
+    return found
+
+
+def _grouped(data: Any, axis: int, ranges: list[range]) -> list[list[range]]:
+    """Put ranges that share a chunk together, as far as memory allows."""
+    chunks, count = getattr(data, "chunks", None), data.shape[axis]
+    if not chunks:
+        return [[each] for each in ranges]
+    lengths = chunks[axis] if isinstance(chunks[axis], tuple) else [chunks[axis]] * -(-count // chunks[axis])
+    chunk_of = np.repeat(np.arange(len(lengths)), lengths)
+    image = math.prod(data.shape) // count * data.dtype.itemsize
+    most = min(SLAB_BYTES // image, count // 4)
+    fewest = min(SLAB_BYTES // 16 // image, most)
+    groups, size = [[ranges[0]]], len(ranges[0])
+    for last, each in itertools.pairwise(ranges):
+        shared = chunk_of[last[-1]] == chunk_of[each[0]]
+        if size + len(each) > (most if shared else fewest):
+            groups.append([])
+            size = 0
+        groups[-1].append(each)
+        size += len(each)
+    return groups
+
+
+def _in_memory(array: Any) -> np.ndarray:
+    # This runs on a thread of the pool, or on a worker, and must not go back to a scheduler.
     return np.asarray(array.compute(scheduler="synchronous") if hasattr(array, "dask") else array)

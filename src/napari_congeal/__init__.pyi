@@ -1,0 +1,9 @@
+from . import datasets as datasets
+from . import io as io
+from .core.align import AlignmentWarning as AlignmentWarning
+from .core.align import align as align
+from .core.result import Alignment as Alignment
+from .core.result import load as load
+from .core.settings import Settings as Settings
+from .core.stack import Calibration as Calibration
+from .core.transforms import Transforms as Transforms

@@ -1,0 +1,156 @@
+"""Moving a user's pixels: resampled once, and given back in their own dtype."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .grid import Grid
+from .jit import jit
+from .stack import Block
+from .warps import Warps
+
+
+def check_fill(fill: Any, dtype: np.dtype) -> None:
+    """Refuse a fill value that the dtype cannot hold."""
+    if not isinstance(fill, int | float | np.number):
+        raise TypeError(f"fill must be a number, not {fill!r}.")
+    low, high = _range(dtype)
+    if (dtype.kind != "f" and not float(fill).is_integer()) or (
+        np.isfinite(fill) and not low <= fill <= high
+    ):
+        raise ValueError(
+            f"{dtype.name} cannot hold fill={fill}. Choose another, or convert the stack to float."
+        )
+
+
+@jit
+def finish(values: np.ndarray, fill: float, low: float, high: float, whole: bool) -> None:
+    """Round and clip a flat array in place, and replace its NaN."""
+    for i in range(len(values)):
+        value = values[i]
+        clipped = min(max(np.rint(value) if whole else value, low), high)
+        values[i] = clipped if value == value else fill
+
+
+def filled(values: np.ndarray, fill: float, dtype: Any = None) -> np.ndarray:
+    """Make floats ready to be cast to `dtype`, in place if they are contiguous."""
+    values, dtype = np.ascontiguousarray(values), np.dtype(dtype or values.dtype)
+    finish(values.reshape(-1), *map(values.dtype.type, (fill, *_range(dtype))), dtype.kind != "f")
+    return values
+
+
+@dataclass(frozen=True)
+class Mover:
+    """Takes blocks of images to the aligned `grid` or, with `inverse`, from there to their own `shape`."""
+
+    warps: Warps
+    grid: Grid
+    shape: tuple[int, ...]
+    order: int = 3
+    fill: float = 0.0
+    inverse: bool = False
+
+    def __call__(self, block: Block, names: Sequence[str]) -> dict[str, np.ndarray]:
+        raw, present = block.raw()
+        warps, outputs = self.warps[block.index], {}
+        if "aligned" in names:
+            outputs["aligned"] = self._moved(warps, block, raw, present)
+        if "valid" in names:
+            outputs["valid"] = ~np.isnan(self._resample(warps, _finite(block.floats(raw, present)), 1))
+        return outputs
+
+    def _moved(self, warps: Warps, block: Block, raw: np.ndarray, present: np.ndarray | None) -> np.ndarray:
+        dtype = raw.dtype.newbyteorder("=")
+        padded = raw if present is None else np.where(present, raw, dtype.type(self.fill))
+        exact = _whole_shifts(warps) | (self.order == 0)
+        if exact.all():
+            return self._nearest(warps, padded)
+        floats = block.floats(raw, present)
+        finite = _finite(floats) if dtype.kind == "f" else floats
+        values = self._resample(warps, finite, self.order)
+        holes = np.isnan(values) if finite is not floats else None
+        if block.units:
+            values = block.units.restore(values)
+        elif not np.can_cast(dtype, np.float32):
+            values = values.astype(np.float64)
+        values = filled(values, self.fill, dtype)
+        if holes is not None:  # NaN and infinity move with the image, and do not spread
+            np.copyto(values, self._nearest(warps, padded), where=holes)
+        if exact.any():
+            values = values.astype(dtype, copy=False)
+            values[exact] = self._nearest(warps[exact], padded[exact])
+        return values
+
+    def _resample(self, warps: Warps, values: np.ndarray, order: int) -> np.ndarray:
+        if self.inverse:
+            return warps.push(values, self.grid, self.shape, order)
+        return warps.pull(values, self.grid, order)
+
+    def _nearest(self, warps: Warps, raw: np.ndarray) -> np.ndarray:
+        """Copy the nearest pixel's bits, so that labels and counts of any size stay what they are."""
+        shape = self.shape if self.inverse else self.grid.shape
+        moved = np.full((*raw.shape[:2], *shape), self.fill, raw.dtype)
+        shifts = (warps.matrices[:, :3, 3] + self.grid.origin).round().astype(int) * (
+            -1 if self.inverse else 1
+        )
+        for i, whole in enumerate(_whole_shifts(warps)):
+            if whole:
+                start = np.maximum(0, -shifts[i])
+                stop = np.maximum(start, np.minimum(shape, raw.shape[2:] - shifts[i]))
+                source: Any = (i, ..., *map(slice, start + shifts[i], stop + shifts[i]))
+                target: Any = (i, ..., *map(slice, start, stop))
+                moved[target] = raw[source]
+                continue
+            flat = np.ascontiguousarray(raw[i]).reshape(raw.shape[1], -1)
+            for z in range(shape[0]):  # by plane, since coordinates take far more room than pixels
+                index = _flat_index(self._sources(warps[i : i + 1], z).reshape(3, -1), *raw.shape[2:])
+                np.copyto(moved[i, :, z].reshape(len(flat), -1), flat.take(index, axis=1), where=index >= 0)
+        return moved
+
+    def _sources(self, warp: Warps, z: int) -> np.ndarray:
+        """Where each pixel of one plane of the output lies in the input."""
+        if not self.inverse:
+            top, *corner = self.grid.origin
+            return warp.coordinates(Grid((1, *self.grid.shape[1:]), (top + z, *corner)))
+        points = Grid((1, *self.shape[1:]), (z, 0, 0)).points()[:, :3]
+        return np.ascontiguousarray(
+            (warp.to_aligned(np.zeros(len(points), int), points) - self.grid.origin).T
+        )
+
+
+@jit
+def _flat_index(points: np.ndarray, depth: int, height: int, width: int) -> np.ndarray:
+    """The pixel nearest to each of (3, n) points, or -1 outside the image."""
+    index = np.empty(points.shape[1], np.int64)
+    for i in range(len(index)):
+        z, y, x = np.floor(points[0, i] + 0.5), np.floor(points[1, i] + 0.5), np.floor(points[2, i] + 0.5)
+        inside = 0 <= z < depth and 0 <= y < height and 0 <= x < width
+        index[i] = (int(z) * height + int(y)) * width + int(x) if inside else -1
+    return index
+
+
+def _whole_shifts(warps: Warps) -> np.ndarray:
+    """Which warps only shift by whole pixels, and so need no interpolation."""
+    shifts = np.tile(np.eye(4), (len(warps), 1, 1))
+    shifts[:, :3, 3] = warps.matrices[:, :3, 3].round()
+    whole = np.abs(warps.matrices - shifts).max(axis=(1, 2)) < 1e-9
+    return whole & ~warps.spline.coefficients.any(axis=(1, 2, 3, 4)) if warps.spline else whole
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    """`values` itself if all are finite, or else a copy with NaN for the rest."""
+    finite = np.isfinite(values)
+    return values if finite.all() else np.where(finite, values, np.nan)
+
+
+def _range(dtype: np.dtype) -> tuple[float, float]:
+    """The least and the greatest float64 that survive a cast to the dtype."""
+    if dtype.kind == "f":
+        high = float(np.finfo(dtype if dtype.itemsize < 8 else np.float64).max)
+        return -high, high
+    if dtype.kind == "b":
+        return 0.0, 1.0
+    info = np.iinfo(dtype)
+    return float(info.min), float(info.max if dtype.itemsize < 8 else np.nextafter(float(info.max), 0))
