@@ -166,6 +166,16 @@ def test_folder_in_natural_order_without_stray_files(tmp_path):
         io.read_stack(tmp_path)
 
 
+@pytest.mark.parametrize("colour", [255, (0, 9, 0), (0, 9, 0, 255)])
+def test_a_painted_mask_is_one_plane(tmp_path, colour):
+    mask = pixels(8, 9) > 60
+    picture = np.multiply.outer(mask, colour).astype("u1")
+    if np.size(colour) == 4:
+        picture[..., 3] = 255
+    iio.imwrite(tmp_path / "mask.png", picture)
+    np.testing.assert_array_equal(io.read_mask(tmp_path / "mask.png"), mask)
+
+
 def test_sixteen_bit_colour_png_keeps_its_depth(tmp_path):
     data = pixels(2, 8, 9, 3) * 500
     for i, image in enumerate(data):

@@ -1,6 +1,6 @@
 """Stacks in files: TIFF, OME-Zarr and folders of images, with their axes and pixel sizes."""
 
-from .read import StackFile, read_image, read_stack
+from .read import StackFile, read_mask, read_stack
 from .write import write_stack, write_steps
 
-__all__ = ["StackFile", "read_image", "read_stack", "write_stack", "write_steps"]
+__all__ = ["StackFile", "read_mask", "read_stack", "write_stack", "write_steps"]

@@ -84,9 +84,14 @@ def read_stack(
     return stack if lazy else replace(stack, data=_load(stack.data))
 
 
-def read_image(path: str | os.PathLike[str]) -> np.ndarray:
-    """Read the whole of a file as it is stored, be it a stack or not: a mask, for example."""
-    return np.asarray(_load(_open(Path(path)).data))
+def read_mask(path: str | os.PathLike[str]) -> np.ndarray:
+    """Read one image or a stack as booleans: True where it is not 0, or, in colour, not black."""
+    stored = _open(Path(path))
+    mask = np.asarray(_load(stored.data)) != 0
+    if "S" not in stored.axes:
+        return mask
+    colours = np.moveaxis(mask, stored.axes.index("S"), 0)
+    return colours[:-1].any(axis=0) & colours[-1] if len(colours) in (2, 4) else colours.any(axis=0)
 
 
 def is_zarr(path: Path) -> bool:
