@@ -15,6 +15,14 @@ contributions:
     - id: napari-congeal.align
       title: Align stack
       python_name: napari_congeal.widgets:AlignWidget
+    - id: napari-congeal.apply
+      title: Apply alignment
+      python_name: napari_congeal.widgets:ApplyWidget
+    - id: napari-congeal.read
+      title: Open a saved alignment
+      python_name: napari_congeal.plugin.files:get_reader
+  readers:
+    - {command: napari-congeal.read, filename_patterns: ["*.congeal"]}
   sample_data:
     - {key: drifting_micrograph, display_name: Drifting micrograph (simulated), command: napari-congeal.drifting_micrograph}
     - {key: digits, display_name: Handwritten digits, command: napari-congeal.digits}
@@ -22,5 +30,7 @@ contributions:
   menus:
     napari/layers/register:
       - command: napari-congeal.align
+      - command: napari-congeal.apply
   widgets:
     - {display_name: Align stack, command: napari-congeal.align}
+    - {display_name: Apply alignment, command: napari-congeal.apply}

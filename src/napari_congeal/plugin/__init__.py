@@ -1,10 +1,14 @@
 """Layers in, layers out. Everything here works on a bare `ViewerModel`, without Qt."""
 
 from napari_congeal.plugin.align import align_layer, set_lam
+from napari_congeal.plugin.apply import apply_to_layer
+from napari_congeal.plugin.files import open_stack
 from napari_congeal.plugin.layers import alignment_of
 
 __all__ = [
     "align_layer",
     "alignment_of",
+    "apply_to_layer",
+    "open_stack",
     "set_lam",
 ]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from napari.layers import Labels, Layer, Shapes
 
+from napari_congeal.core.align import AlignmentWarning, align_steps, follow
 from napari_congeal.core.parallel import drain
 from napari_congeal.plugin.layers import KEY, alignment_of, find, origin_of
 from napari_congeal.plugin.masks import mask_from
@@ -23,12 +25,13 @@ if TYPE_CHECKING:
 def align_layer(
     viewer: ViewerModel,
     layer: Layer | Sequence[Layer],
-    transform: str = "rigid",
+    transform: str | None = None,
     lam: float | None = None,
     axes: str | None = None,
     mask: Any = None,
     *,
     keep: bool = False,
+    progress: Any = None,
     **options: Any,
 ) -> Alignment:
     """Align a layer, and add "NAME aligned", "templates", "mean", "entropy", "distortion" and "residuals".
@@ -38,12 +41,13 @@ def align_layer(
     Args:
         viewer: A `napari.Viewer`, or a `ViewerModel` with no window.
         layer: An Image layer, or several: single images make a stack, and stacks are its channels.
-        transform: The warp family, as in `napari_congeal.align`.
+        transform: The warp family, as in `napari_congeal.align`. By default rigid.
         lam: λ, or None to have it chosen from the noise.
         axes: A letter for each axis, such as "TCYX". With several layers, the first letter is theirs.
             By default they come from the layer's `axis_labels`, or are TYX.
         mask: A Labels or Shapes layer, or an array, that covers the pixels to align on.
         keep: Keep the layers of the run before, under names that end with its warp family.
+        progress: Whether to show a bar, by default only on a terminal; or a function to call instead.
         **options: `reference`, an alignment or one of its layers; `vectors=True`, to draw a B-spline's
             displacement; and any field of `napari_congeal.Settings`.
 
@@ -60,15 +64,16 @@ def align_layer(
         (6, 64, 64)
     """
     steps = layer_steps(Source.of(layer, axes), transform=transform, lam=lam, mask=mask, **options)
-    return show_run(viewer, drain(steps), keep=keep)
+    result = show_run(viewer, follow(steps, progress), keep=keep)
+    if result.flagged.any() or result.notice:
+        warnings.warn(result.verdict, AlignmentWarning, stacklevel=2)
+    return result
 
 
 def layer_steps(
     source: Source, *, mask: Any = None, reference: Any = None, vectors: bool = False, **settings: Any
 ) -> Generator[Any, None, list[Output]]:
     """The work of `align_layer`, as a generator of progress that leaves the viewer alone."""
-    from napari_congeal.core.align import align_steps
-
     axes = source.layout.axes
     if isinstance(mask, Labels | Shapes):
         mask = mask_from(mask, source)

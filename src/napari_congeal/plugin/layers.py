@@ -46,6 +46,12 @@ def alignment_of(layer: Layer) -> Alignment | None:
     return origin.result if origin else None
 
 
+def holds_alignment(layer: Layer) -> bool:
+    """Whether this is the layer that stands for a run in a list: its aligned stack, or its file's layer."""
+    origin = origin_of(layer)
+    return bool(origin and origin.result and origin.wanted.endswith((" aligned", " alignment")))
+
+
 def find(viewer: ViewerModel, name: str, source: Source | None = None) -> Layer | None:
     """Our latest layer of this name from this source, unless the user has renamed it."""
     for layer in reversed(viewer.layers):
@@ -119,3 +125,11 @@ def placement(
             for position, axis in enumerate(axes)
         ),
     }
+
+
+def to_world(place: dict[str, Any]) -> np.ndarray:
+    """The homogeneous matrix from data to world coordinates, for what `placement` returned."""
+    physical = CompositeAffine(
+        place["scale"], place["translate"], rotate=place["rotate"], shear=place["shear"]
+    )
+    return place["affine"] @ physical.affine_matrix

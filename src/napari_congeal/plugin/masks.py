@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 from napari.layers import Labels, Shapes
+from skimage.draw import polygon2mask
 
 from napari_congeal.core.source import is_lazy
+from napari_congeal.plugin.shapes import OPEN, polygon
 from napari_congeal.plugin.source import Source, pixels
 
 
@@ -46,5 +48,6 @@ def _fill(shapes: Shapes, source: Source) -> tuple[str, np.ndarray]:
     mask = np.zeros((*spread, *sizes[-2:]), bool)
     for outline, kind, plane in zip(outlines, shapes.shape_type, planes, strict=True):
         where = tuple(plane.round().astype(int).clip(0, spread - 1))
-        mask[where] |= Shapes([outline[:, -2:]], shape_type=kind).to_masks(sizes[-2:])[0]
+        if kind not in OPEN:
+            mask[where] |= polygon2mask(sizes[-2:], polygon(outline[:, -2:], kind))
     return axes, mask

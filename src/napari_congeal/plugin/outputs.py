@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from napari_congeal.core.grid import Grid
 from napari_congeal.plugin.layers import show
-from napari_congeal.plugin.source import Source
+from napari_congeal.plugin.source import Source, pixels
 
 if TYPE_CHECKING:
     from napari.components import ViewerModel
@@ -102,8 +103,8 @@ def _images(result: Alignment, source: Source, role: str) -> Iterator[Output]:
             style = _map_style(role, _sample(image, axes), rgb)
         else:
             style = {key: getattr(layer, key) for key in ("colormap", "contrast_limits", "gamma", "blending")}
-        if role == "aligned" and image.dtype != layer.dtype:  # channels of mixed types were stacked as one
-            image = image.astype(layer.dtype) if source.split else image
+        if role == "aligned" and source.split and image.dtype != layer.dtype:  # stacking widened its type
+            image = result.transforms.apply(pixels(layer), axes=source.axes[1:])
         yield Output(result, source, role, part, axes, image, style | {"rgb": rgb})
 
 
@@ -139,8 +140,6 @@ def _map_style(role: str, values: np.ndarray, rgb: bool) -> dict[str, Any]:
 
 def _vectors(result: Alignment, source: Source) -> Output:
     """Arrows from points of the aligned frame to where each image has them, its affine pose aside."""
-    from napari_congeal.core.grid import Grid
-
     spline, axes, shape = result.solution.warps.spline, source.shown_axes, np.array(result.grid.shape)
     assert spline is not None
     count = len(spline.coefficients)

@@ -9,7 +9,8 @@ PRESET = "napari-congeal transform"  # the metadata key of the warp family that 
 
 def as_layers(sample: datasets.Sample) -> list[tuple[Any, dict[str, Any], str]]:
     """A sample as napari layer data, marked with the warp family that suits it."""
-    return [(sample.data, {"name": sample.name, "metadata": {PRESET: sample.transform}}, "image")]
+    attributes = {"name": sample.name, "axis_labels": tuple("TYX"), "metadata": {PRESET: sample.transform}}
+    return [(sample.data, attributes, "image")]
 
 
 def drifting_micrograph() -> list:

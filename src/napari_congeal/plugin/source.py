@@ -112,7 +112,10 @@ class Source:
     def calibration(self) -> Calibration:
         """The first layer's scale and units, by axis letter."""
         layer, found = self.layers[0], Calibration()
+        common = layer.units[self._own_axes.index("X")]
         for letter, size, unit in zip(self._own_axes, layer.scale, layer.units, strict=False):
+            if letter in "ZY" and unit.is_compatible_with(common):  # only their ratios shape the warps
+                size, unit = (size * unit).m_as(common), common
             if letter in "TZYX":
                 found.spacing[letter] = abs(float(size))
                 if str(unit) not in ("pixel", "dimensionless"):

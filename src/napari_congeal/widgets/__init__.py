@@ -1,1 +1,9 @@
 """The dock widgets. They gather choices and show progress; `napari_congeal.plugin` does the work."""
+
+from napari_congeal.widgets.align import AlignWidget
+from napari_congeal.widgets.apply import ApplyWidget
+
+__all__ = [
+    "AlignWidget",
+    "ApplyWidget",
+]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from magicgui.widgets import ComboBox, Container, Widget
+from magicgui.widgets import ComboBox, Container, Label, Widget
 from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy.QtWidgets import QComboBox, QFormLayout, QFrame, QScrollArea, QVBoxLayout, QWidget
@@ -30,7 +30,10 @@ def form(*controls: Widget) -> QWidget:
             control.native.setSizeAdjustPolicy(
                 QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
             )
-        layout.addRow("" if hasattr(control, "text") else control.label, control.native)
+        if isinstance(control, Label):
+            layout.addRow(control.native)
+        else:
+            layout.addRow("" if hasattr(control, "text") else control.label, control.native)
     return box
 
 

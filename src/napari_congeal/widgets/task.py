@@ -11,6 +11,8 @@ from magicgui.widgets import Container, Label, ProgressBar, PushButton
 from qtpy.QtCore import Qt, QTimer
 from superqt.utils import ensure_main_thread
 
+from napari_congeal.core.jit import compiling
+
 logger = logging.getLogger(__name__)
 
 
@@ -23,7 +25,7 @@ def note(text: str = "", tooltip: str | None = None) -> Label:
     label.native.setMinimumWidth(1)  # a long path must not widen the dock
     policy = label.native.sizePolicy()
     policy.setHorizontalPolicy(policy.Policy.Preferred)
-    policy.setVerticalPolicy(policy.Policy.Minimum)
+    policy.setVerticalPolicy(policy.Policy.Preferred)
     label.native.setSizePolicy(policy)
     return label
 
@@ -116,8 +118,9 @@ class Task(Container):
     def _show_progress(self) -> None:
         if job := self._job:
             self.bar.value = min(max(round(100 * job.fraction), 0), 100)
-            text = f"{job.stage} %p%"
-            self.bar.native.setFormat(text)
+            self.bar.native.setFormat(
+                "Compiling, for the first run only" if compiling() else f"{job.stage} %p%"
+            )
 
     def _work(self, job: _Job) -> None:
         try:

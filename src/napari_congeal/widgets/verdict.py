@@ -1,0 +1,84 @@
+"""Did it work? The verdict, and each image's motion and match, tied to the viewer's slider."""
+
+from typing import Any
+
+import numpy as np
+import pyqtgraph as pg
+from napari.components import ViewerModel
+from qtpy.QtWidgets import QVBoxLayout, QWidget
+
+from napari_congeal.plugin.layers import Origin
+from napari_congeal.plugin.navigation import current_image, go_to_image
+from napari_congeal.widgets.plots import BLUE, GREEN, GREY, ORANGE, PINK, Plot
+from napari_congeal.widgets.task import note
+
+_CURVES = {"motion": ("total", GREY), "shift_z": ("z", PINK), "shift_y": ("y", BLUE), "shift_x": ("x", GREEN)}
+
+
+class Verdict(QWidget):
+    """Shows one run, or nothing."""
+
+    def __init__(self, viewer: ViewerModel) -> None:
+        super().__init__()
+        self._viewer = viewer
+        self._run: Any = None
+        self.line = note(tooltip="Flagged images are crossed in the plots, and left out of the maps.")
+        self.detail = note(tooltip="The image in view.")
+        self.motion, self.match = Plot(viewer, y="motion, px", height=115), Plot(viewer, y="match", height=75)
+        self.motion.setToolTip("How far each image was moved. Click to go to an image.")
+        self.match.setToolTip("How well each aligned image matches the others. Click to go to an image.")
+        self.motion.getAxis("bottom").setStyle(showValues=False)
+        self._legend = self.motion.addLegend(offset=(2, -1), colCount=4, labelTextColor=GREY, verSpacing=-8)
+        self._cursors = [pg.InfiniteLine(pen=GREY) for _ in range(2)]
+        self.flags = [pg.ScatterPlotItem(symbol="x", size=10, pen=None, brush=ORANGE) for _ in range(2)]
+        column = QVBoxLayout(self)
+        column.setContentsMargins(0, 0, 0, 0)
+        column.setSpacing(2)
+        for each in (self.line.native, self.motion, self.match, self.detail.native):
+            column.addWidget(each)
+        for plot in (self.motion, self.match):
+            plot.getAxis("left").setWidth(48)
+            plot.clicked.connect(self._go_to)
+        viewer.dims.events.point.connect(self._follow_slider)
+
+    def display(self, run: Origin | None) -> None:
+        """Plot the quality table of a run."""
+        self._run = run
+        if run is None or run.result is None:
+            return
+        quality, flagged = run.result.quality, np.flatnonzero(run.result.flagged)
+        self.line.value = run.result.verdict
+        self.motion.clear()
+        self.match.clear()
+        for column, (name, colour) in _CURVES.items():
+            if column in quality:
+                self.motion.plot(
+                    quality[column].to_numpy(), pen=pg.mkPen(colour), name=name, connect="finite"
+                )
+        self.match.plot(quality["match"].to_numpy(), pen=pg.mkPen(BLUE), connect="finite")
+        plots = {"motion": self.motion, "match": self.match}
+        for (column, plot), flags, cursor in zip(plots.items(), self.flags, self._cursors, strict=True):
+            flags.setData(flagged, np.nan_to_num(quality[column].to_numpy()[flagged]))
+            plot.addItem(flags)
+            plot.addItem(cursor, ignoreBounds=True)
+            plot.setXRange(0, len(quality) - 1, padding=0.03)
+        self._follow_slider()
+
+    def _go_to(self, x: float, _: float) -> None:
+        if self._run:
+            count, flagged = len(self._run.result.flagged), np.flatnonzero(self._run.result.flagged)
+            # In a long stack a cross is wider than an image, so a click on it means that image.
+            near = flagged[np.abs(flagged - x) < count / 60]
+            index = near[np.abs(near - x).argmin()] if near.size else np.clip(round(x), 0, count - 1)
+            go_to_image(self._viewer, self._run.source, int(index))
+
+    def _follow_slider(self) -> None:
+        if self._run:
+            index = current_image(self._viewer, self._run.source)
+            row = self._run.result.quality.iloc[index]
+            for cursor in self._cursors:
+                cursor.setValue(index)
+            facts = f"moved {row['motion']:.2f} ± {row['standard_error']:.2f} px, match {row['match']:.2f}"
+            self.detail.value = f"Image {index}: " + (
+                f"flagged, {row['reason']}" if row["flagged"] else facts
+            )
