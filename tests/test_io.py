@@ -13,6 +13,7 @@ import yaozarrs
 import zarr
 
 from napari_congeal import io
+from napari_congeal.core.atomic import atomic
 from napari_congeal.core.stack import Calibration
 
 SIZES = Calibration({"T": 2.5, "Y": 0.25, "X": 0.5}, {"T": "second", "Y": "micrometer", "X": "micrometer"})
@@ -201,6 +202,13 @@ def test_plain_zarr_and_version_4_with_one_time_point(tmp_path):
     assert zarr.open(tmp_path / "new.zarr")["0"].shape == (1, 1, 6, 8, 9)
 
 
+def test_a_damaged_chunk_names_its_store(tmp_path):
+    io.write_stack(tmp_path / "a.zarr", pixels(5, 8, 9), "TYX")
+    (tmp_path / "a.zarr/0/c/0/0/0").write_bytes(b"not a chunk at all, but text")
+    with pytest.raises(ValueError, match=r"a\.zarr.*damaged"):
+        pickle.loads(pickle.dumps(io.read_stack(tmp_path / "a.zarr").data))[0]
+
+
 def test_naparis_reader_opens_the_zarr(tmp_path):
     data = pixels(5, 8, 9)
     io.write_stack(tmp_path / "a.zarr", data, "TYX", SIZES)
@@ -226,6 +234,8 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(tmp_path, name):
 
 
 def test_a_full_disk_is_named(tmp_path, monkeypatch):
+    with pytest.raises(OSError, match=r"a\.tif"), atomic(tmp_path / "a.tif"):
+        raise OSError(errno.ENOSPC, "No space left on device")
     usage = shutil.disk_usage(tmp_path)._replace(free=100)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(OSError, match="Free some space") as caught:

@@ -44,7 +44,9 @@ def parser() -> ArgumentParser:
     )
     align.add_argument("--mask", type=Path, metavar="FILE", help="an image that is not 0 where pixels count")
     align.add_argument("--reference", type=Path, metavar="RUN.congeal", help="align into this earlier frame")
-    align.add_argument("--also", nargs="+", choices=EXTRAS, default=[], help="further outputs to write")
+    align.add_argument(
+        "--also", nargs="+", choices=EXTRAS, default=[], metavar="NAME", help="also write any of: %(choices)s"
+    )
     align.add_argument("--strict", action="store_true", help="exit with code 3 if any image is flagged")
     group = align.add_argument_group("settings")
     for setting in fields(Settings):

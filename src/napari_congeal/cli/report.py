@@ -17,7 +17,7 @@ from ..core.stack import Block
 from ..core.warps import Warps
 
 _IMAGES = 100  # enough for a mean, without reading a long recording again
-_FLAG = "#d55e00"
+_FLAG = "crimson"
 
 
 def write_report(path: Path, result: nc.Alignment, name: str) -> None:

@@ -18,7 +18,12 @@ def atomic(path: str | os.PathLike[str], overwrite: bool = False) -> Iterator[Pa
     # Beside the target, so that the move is a rename within one file system.
     with TemporaryDirectory(prefix=".congeal-", dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
-        yield draft
+        try:
+            yield draft
+        except OSError as error:
+            if error.errno and error.filename in (None, str(draft)):  # as when the disk fills up
+                error.filename = str(path)
+            raise
         if draft.is_dir() and path.is_dir():  # a rename cannot replace a folder that has content
             path.rename(Path(scratch, f"old-{path.name}"))
         draft.replace(path)

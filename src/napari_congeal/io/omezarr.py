@@ -10,11 +10,20 @@ import zarr
 from yaozarrs import DimSpec, v05
 from yaozarrs.write.v05 import prepare_image
 
-from .stored import BATCH_BYTES, Refused, Scales, Stored
+from .stored import BATCH_BYTES, Refused, Scales, Stored, reading
 from .units import unit_of
 
 _CHUNK_BYTES = 2**19  # small images share a chunk, or the store would be mostly files
 _UPDATES = 50
+
+
+class _Array(zarr.Array):
+    """A zarr array that names its store when a chunk is damaged."""
+
+    def __getitem__(self, selection: Any) -> Any:
+        np.broadcast_to(0, self.shape)[selection]  # a wrong index is not the file's fault
+        with reading(Path(str(self.store))):
+            return super().__getitem__(selection)
 
 
 def open_zarr(path: Path, number: int | None = None) -> Stored:
@@ -22,7 +31,7 @@ def open_zarr(path: Path, number: int | None = None) -> Stored:
     node: Any = zarr.open(path, mode="r")
     if isinstance(node, zarr.Array):
         names = getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS")
-        return Stored(node, "".join(map(_letter, names or [None] * node.ndim)))  # type: ignore[arg-type]
+        return Stored(_Array(node.async_array), "".join(map(_letter, names or [None] * node.ndim)))  # type: ignore[arg-type]
     if "bioformats2raw.layout" in node.attrs.get("ome", node.attrs):
         node = node[str(number or 0)]
     pyramids = node.attrs.get("ome", node.attrs).get("multiscales")
@@ -36,7 +45,7 @@ def open_zarr(path: Path, number: int | None = None) -> Stored:
     scales = {
         a: (float(size), axis.unit or "") for a, size, axis in zip(axes, sizes, pyramid.axes, strict=True)
     }
-    return Stored(node[finest.path], axes, scales)
+    return Stored(_Array(node[finest.path].async_array), axes, scales)
 
 
 def _letter(name: str | None) -> str:

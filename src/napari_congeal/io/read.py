@@ -2,8 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +12,7 @@ import numpy as np
 from ..core.layout import Layout
 from ..core.stack import Calibration
 from . import folder, tiff
-from .stored import Pages, Refused, Scales, Stored
+from .stored import Pages, Scales, Stored, reading
 from .units import unit_of
 
 IN_MEMORY_BYTES = 2**27
@@ -108,14 +106,14 @@ def _open(path: Path, series: int | None = None) -> Stored:
     if is_zarr(path):
         from .omezarr import open_zarr  # zarr takes long to import
 
-        with _reading(path):
+        with reading(path):
             return open_zarr(path, series)
     if path.is_dir():
         paths = folder.image_files(path)
         return folder.join(paths, [_open(each) for each in paths])
     if path.suffix.lower() not in tiff.SUFFIXES + folder.PICTURES:
         raise ValueError(f"Cannot read {path.name}. Give a TIFF, an OME-Zarr or a folder of images.")
-    with _reading(path):
+    with reading(path):
         stored = (
             tiff.open_tiff(path, series)
             if path.suffix.lower() in tiff.SUFFIXES
@@ -127,21 +125,8 @@ def _open(path: Path, series: int | None = None) -> Stored:
 
 
 def _read_page(path: Path, read: Any, number: int) -> np.ndarray:
-    with _reading(path):
+    with reading(path):
         return read(number)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    """Name the file in whatever a decoder raises: on damaged bytes that can be nearly any exception."""
-    try:
-        yield
-    except (PermissionError, MemoryError):
-        raise
-    except Exception as error:
-        cause = str(error).rstrip(".")
-        advice = "" if isinstance(error, Refused) else " It is truncated or damaged: copy or export it again."
-        raise ValueError(f"Cannot read {path.name}: {cause}.{advice}") from error
 
 
 def _name_axes(path: Path, stored: Stored) -> str:

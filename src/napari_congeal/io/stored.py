@@ -1,8 +1,10 @@
 """What every format's reader returns: an array that is not yet read, and what the file says about it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,19 @@ Scales = dict[str, tuple[float, str]]  # for each axis letter, the size of a ste
 
 class Refused(ValueError):
     """A sound file that does not hold what was asked of it."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file in whatever a decoder raises: on damaged bytes that can be nearly any exception."""
+    try:
+        yield
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).rstrip(".")
+        advice = "" if isinstance(error, Refused) else " It is truncated or damaged: copy or export it again."
+        raise ValueError(f"Cannot read {path.name}: {cause}.{advice}") from error
 
 
 @dataclass(frozen=True)
