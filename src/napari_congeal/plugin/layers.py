@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from napari.layers import Layer
+from napari.layers import Image, Layer
 from napari.utils.transforms import CompositeAffine
+from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
     from napari.components import ViewerModel
@@ -94,11 +95,15 @@ def show(
 
 
 def _fits(layer: Any, data: Any, rgb: bool) -> bool:
-    return (layer.data.ndim, layer.data.dtype, layer.rgb) == (data.ndim, data.dtype, rgb)
+    return isinstance(layer, Image) and (layer.data.ndim, layer.data.dtype, layer.rgb) == (
+        data.ndim,
+        data.dtype,
+        rgb,
+    )
 
 
 def placement(
-    layer: Layer, axes: Sequence[int | None] | None = None, origin: Sequence[float] | None = None
+    layer: Layer, axes: Sequence[int | None] | None = None, origin: ArrayLike | None = None
 ) -> dict[str, Any]:
     """The attributes that put a new layer where `layer` is, in the same units.
 

@@ -31,7 +31,7 @@ def mask_from(layer: Labels | Shapes, source: Source) -> Any:
     return np.broadcast_to(mask.reshape([sizes.get(a, 1) for a in full]), [layout.size(a) for a in full])
 
 
-def _fill(shapes: Shapes, source: Source) -> tuple[str, np.ndarray]:
+def _fill(shapes: Shapes, source: Source) -> tuple[str, Any]:
     """Rasterise a plane at a time: napari's own n-D rasters take 8 bytes for each pixel of the stack."""
     layout, image, axes = source.layout, source.layers[0], source.shown_axes
     axes = axes[-min(shapes.ndim, image.ndim) :]

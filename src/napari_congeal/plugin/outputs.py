@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from napari_congeal.core.grid import Grid
+from napari_congeal.core.layout import Layout
 from napari_congeal.plugin.layers import show
 from napari_congeal.plugin.source import Source, pixels
 
@@ -80,10 +81,10 @@ def output_steps(
 
 
 def _images(result: Alignment, source: Source, role: str) -> Iterator[Output]:
-    data, axes, layout = getattr(result, role), source.axes, source.layout
+    data, axes, layout = getattr(result, role), source.axes, result.layout
     if role == "area_change":
         # Channels share one warp. Repeating it along them keeps the viewer's sliders in step.
-        present = [a for a in axes if a in ("TYX" if data.ndim == 3 else "TZYX")]
+        present = layout.without("CS").axes
         data, axes = _repeat(data, present, source.shown_axes, layout), source.shown_axes
         yield Output(result, source, role, 0, axes, data, _map_style(role, _sample(data, axes), False))
         return
@@ -108,7 +109,7 @@ def _images(result: Alignment, source: Source, role: str) -> Iterator[Output]:
         yield Output(result, source, role, part, axes, image, style | {"rgb": rgb})
 
 
-def _repeat(data: Any, present: Sequence[str], axes: str, layout: Any) -> Any:
+def _repeat(data: Any, present: str, axes: str, layout: Layout) -> Any:
     """A view of data along the further axes that it does not depend on."""
     if len(present) == len(axes):
         return data

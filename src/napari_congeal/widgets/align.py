@@ -1,5 +1,6 @@
 """The "Align stack" dock widget."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ class AlignWidget(Panel):
 
         self.task.buttons.insert(0, self.run_button)
         self._saving = row(self.saved, self.save_button)
+        self.open_button.max_width = 70
         self._top = row(self.stack.box, self.open_button, label="Stack")
         rare = [control for control in self.settings.values() if control not in (self.transform, self.lam)]
         self.more = fold("More settings", form(self.mask, self.reference, *rare, self.vectors, self.keep))
@@ -74,7 +76,6 @@ class AlignWidget(Panel):
         self.reference.changed.connect(self._follow_reference)
         self.viewer.layers.events.connect(self._follow_layers)
         self._preset()
-        self._display(self._run)
 
     @property
     def result(self) -> Any:
@@ -91,7 +92,7 @@ class AlignWidget(Panel):
                 "vectors": self.vectors.value,
             }
             steps = layer_steps(self.stack.source, **inputs, **settings)
-            self._start(steps, self.lam.value, lambda made: show_run(self.viewer, made, keep=self.keep.value))
+            self._start(steps, lambda made: show_run(self.viewer, made, keep=self.keep.value))
 
     def open(self, path: str | Path) -> None:
         """Start reading a file or a folder of images into the viewer."""
@@ -100,21 +101,21 @@ class AlignWidget(Panel):
     def save(self, path: str | Path, what: str = "aligned", *, overwrite: bool = False) -> None:
         """Start writing one of the choices in the box beside Save."""
         steps = save_steps(self._run, path, what, overwrite=overwrite)
-        self.task.start(steps, lambda written: self.task.say(f"Saved {written.name}."), "Saving")
+        self._start(steps, lambda written: self.task.say(f"Saved {written.name}."), "Saving")
 
-    def _start(self, steps: Any, lam: float | None, show: Any) -> None:
-        def done(outputs: list[Output]) -> None:
+    def _start(self, steps: Any, show: Callable[[Any], Any], stage: str = "Starting") -> None:
+        def done(outcome: Any) -> None:
             wanted = self.lam.value
-            show(outputs)
-            self._display(self._latest())
-            if wanted != lam:  # the slider moved on meanwhile
+            show(outcome)
+            self._follow_layers()
+            if self.result and wanted != self.result.settings.lam:  # the slider moved on meanwhile
                 self.lam.value = wanted
 
-        self.task.start(steps, done, "Starting")
+        self.task.start(steps, done, stage)
 
     def _apply_lam(self) -> None:
         if (layer := self._output()) is not None and not self.task.running:
-            self._start(lam_steps(layer, self.lam.value), self.lam.value, self._show_lam)
+            self._start(lam_steps(layer, self.lam.value), self._show_lam)
 
     def _show_lam(self, outputs: list[Output]) -> None:
         show_lam(self.viewer, outputs)
@@ -134,23 +135,20 @@ class AlignWidget(Panel):
                     return layer
         return None
 
-    def _latest(self) -> Origin | None:
-        return None if (layer := self._output()) is None else origin_of(layer)
-
     def _follow_layers(self, event: Any = None) -> None:
         """Runs also come from scripts and other widgets, and go when their layers are deleted."""
-        if event is None or event.type in ("inserted", "removed", "data"):
-            run = self._latest()
-            if (run and run.result) is not self.result:
-                self._display(run)
-
-    def _display(self, run: Origin | None) -> None:
-        self._run = run
-        self.verdict.display(run)
-        self.verdict.setVisible(run is not None)
-        self._saving.native.setVisible(run is not None)
-        if run is not None:
-            self.lam.display(self.result.lam, auto=self.result.settings.lam is None)
+        if event is not None and event.type not in ("inserted", "removed", "data"):
+            return
+        before, layer = self.result, self._output()
+        self._run = None if layer is None else origin_of(layer)
+        self.verdict.setVisible(self._run is not None)
+        self._saving.native.setVisible(self._run is not None)
+        if self.result is not before:
+            self.verdict.display(self._run)
+            if self.result:
+                self.lam.display(self.result.lam, auto=self.result.settings.lam is None)
+            else:
+                self.lam.reset()  # a λ that suited one stack says little about the next
 
     def _preset(self) -> None:
         if self.stack.layers and PRESET in (metadata := self.stack.layers[0].metadata):

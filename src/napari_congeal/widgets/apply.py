@@ -51,7 +51,7 @@ class ApplyWidget(Panel):
             return
         options = {"inverse": self.inverse.value, "order": self.order.value, "axes": self.axes.value}
         steps = apply_steps(self.viewer, self.alignment.value, self.layer.value, **options)
-        self.task.start(steps, lambda show: self.task.say(f"Moved into {show().name!r}."), "Moving")
+        self.task.start(steps, lambda show: self.task.say(f"The moved copy is {show().name!r}."), "Moving")
 
     def _follow_selection(self) -> None:
         layer: Layer | None = self.viewer.layers.selection.active

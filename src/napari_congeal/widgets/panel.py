@@ -19,17 +19,13 @@ def _native(row: Row) -> QWidget:
 
 
 def form(*controls: Widget) -> QWidget:
-    """Controls beside their labels. Long entries in boxes are cut short rather than widening the dock."""
+    """Controls beside their labels."""
     box = QWidget()
     layout = QFormLayout(box)
     layout.setContentsMargins(0, 0, 0, 0)
     layout.setVerticalSpacing(4)
     layout.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
     for control in controls:
-        if isinstance(control.native, QComboBox):
-            control.native.setSizeAdjustPolicy(
-                QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
-            )
         if isinstance(control, Label):
             layout.addRow(control.native)
         else:
@@ -46,7 +42,7 @@ def row(*controls: Widget, label: str = "", tooltip: str | None = None) -> Conta
 
 def fold(title: str, *rows: Row) -> QCollapsible:
     """Rows that stay folded away until the title is clicked."""
-    box = QCollapsible(title, expandedIcon="▾", collapsedIcon="▸")
+    box: Any = QCollapsible(title, expandedIcon="▾", collapsedIcon="▸")
     box.layout().setContentsMargins(0, 0, 0, 0)
     box.content().layout().setContentsMargins(0, 0, 0, 0)
     for each in rows:
@@ -82,6 +78,10 @@ class Panel(Container):
         for each in rows:
             column.addWidget(_native(each))
         column.addStretch()
+        for box in body.findChildren(
+            QComboBox
+        ):  # a long layer name is cut short rather than widening the dock
+            box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         area = QScrollArea()
         area.setWidget(body)
         area.setWidgetResizable(True)
@@ -92,7 +92,7 @@ class Panel(Container):
     def layer_box(self, accept: Callable[[Layer], Any], **options: Any) -> ComboBox:
         """A box of the layers that `accept` likes, topmost first, that follows the layer list."""
 
-        def choices(_: ComboBox) -> list[tuple[str, Layer]]:
+        def choices(_: Any) -> list[tuple[str, Layer]]:
             return [(layer.name, layer) for layer in reversed(self.viewer.layers) if accept(layer)]
 
         self._boxes.append(ComboBox(choices=choices, **options))

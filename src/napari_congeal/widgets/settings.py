@@ -26,9 +26,9 @@ class LamControl(Container):
         super().__init__(widgets=widgets, layout="horizontal", labels=False, label=label, tooltip=tooltip)
         self.margins = (0, 0, 0, 0)
         self.readout.min_width = 52
-        self.display(1e-3, auto=True)
+        self.reset()
         self.slider.changed.connect(lambda position: setattr(self, "value", 10 ** (position / self.STEPS)))
-        self.auto.changed.connect(lambda _: self.edited.emit())
+        self.auto.changed.connect(lambda _: setattr(self, "value", self.value))
 
     @property
     def value(self) -> float | None:
@@ -38,6 +38,11 @@ class LamControl(Container):
     def value(self, lam: float | None) -> None:
         self.display(self._number if lam is None else lam, auto=lam is None)
         self.edited.emit()
+
+    def reset(self) -> None:
+        """Go back to automatic, with no value yet."""
+        self.display(1e-3, auto=True)
+        self.readout.value = ""
 
     def display(self, lam: float, *, auto: bool) -> None:
         """Show a λ that is already in force, without asking for it again."""
@@ -54,7 +59,7 @@ class Numbers(LineEdit):
     def __init__(self, field: Field, **options: Any) -> None:
         super().__init__(**options)
         self._default = field.default
-        kind = (*get_args(field.type), field.type)[0]
+        kind: Any = (*get_args(field.type), field.type)[0]
         self._several = get_origin(kind) is tuple
         self._parse = get_args(kind)[0] if self._several else kind
         self.native.setPlaceholderText("auto" if field.default is None else f"{field.default:g}")
@@ -79,7 +84,7 @@ def _control(field: Field) -> Any:
     if get_origin(field.type) is Literal:
         return ComboBox(choices=get_args(field.type), value=field.default, **options)
     if field.type is bool:
-        return CheckBox(value=field.default, **options)
+        return CheckBox(value=bool(field.default), **options)
     return Numbers(field, **options)
 
 

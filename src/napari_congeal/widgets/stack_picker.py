@@ -65,7 +65,7 @@ class StackPicker:
             raise ValueError("Open a stack first, or try one under File > Open Sample > Congeal.")
         return Source.of(self._layers, self.axes.value or None, guess=True)
 
-    def _choices(self, _: ComboBox) -> list[tuple[str, Any]]:
+    def _choices(self, _: Any) -> list[tuple[str, Any]]:
         several = [(f"{len(self._several)} selected layers", self._several)] if self._several else []
         return several + [(layer.name, layer) for layer in reversed(self._viewer.layers) if _alignable(layer)]
 

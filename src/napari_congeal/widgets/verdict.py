@@ -24,11 +24,13 @@ class Verdict(QWidget):
         self._run: Any = None
         self.line = note(tooltip="Flagged images are crossed in the plots, and left out of the maps.")
         self.detail = note(tooltip="The image in view.")
-        self.motion, self.match = Plot(viewer, y="motion, px", height=115), Plot(viewer, y="match", height=75)
+        self.motion, self.match = (
+            Plot(viewer, y="motion, px", height=150),
+            Plot(viewer, y="match", height=100),
+        )
         self.motion.setToolTip("How far each image was moved. Click to go to an image.")
         self.match.setToolTip("How well each aligned image matches the others. Click to go to an image.")
         self.motion.getAxis("bottom").setStyle(showValues=False)
-        self._legend = self.motion.addLegend(offset=(2, -1), colCount=4, labelTextColor=GREY, verSpacing=-8)
         self._cursors = [pg.InfiniteLine(pen=GREY) for _ in range(2)]
         self.flags = [pg.ScatterPlotItem(symbol="x", size=10, pen=None, brush=ORANGE) for _ in range(2)]
         column = QVBoxLayout(self)
@@ -50,15 +52,16 @@ class Verdict(QWidget):
         self.line.value = run.result.verdict
         self.motion.clear()
         self.match.clear()
-        for column, (name, colour) in _CURVES.items():
-            if column in quality:
-                self.motion.plot(
-                    quality[column].to_numpy(), pen=pg.mkPen(colour), name=name, connect="finite"
-                )
-        self.match.plot(quality["match"].to_numpy(), pen=pg.mkPen(BLUE), connect="finite")
+        curves = {column: look for column, look in _CURVES.items() if column in quality}
+        key = (f'<span style="color: {colour}">━ {name}</span>' for name, colour in curves.values())
+        self.motion.setTitle(" &nbsp; ".join(key), size="9pt")
+        self.match.setYRange(min(0, float(quality["match"].fillna(0).min())), 1, padding=0.1)
+        for column, (_, colour) in curves.items():
+            self.motion.plot(quality[column].to_numpy(float), pen=colour, connect="finite")
+        self.match.plot(quality["match"].to_numpy(float), pen=BLUE, connect="finite")
         plots = {"motion": self.motion, "match": self.match}
         for (column, plot), flags, cursor in zip(plots.items(), self.flags, self._cursors, strict=True):
-            flags.setData(flagged, np.nan_to_num(quality[column].to_numpy()[flagged]))
+            flags.setData(flagged, np.nan_to_num(quality[column].to_numpy(float)[flagged]))
             plot.addItem(flags)
             plot.addItem(cursor, ignoreBounds=True)
             plot.setXRange(0, len(quality) - 1, padding=0.03)
@@ -74,11 +77,11 @@ class Verdict(QWidget):
 
     def _follow_slider(self) -> None:
         if self._run:
-            index = current_image(self._viewer, self._run.source)
+            index = min(current_image(self._viewer, self._run.source), len(self._run.result.flagged) - 1)
             row = self._run.result.quality.iloc[index]
             for cursor in self._cursors:
                 cursor.setValue(index)
-            facts = f"moved {row['motion']:.2f} ± {row['standard_error']:.2f} px, match {row['match']:.2f}"
+            facts = f"moved {row['motion']:.2f} ± {row['standard_error']:.2g} px, match {row['match']:.2f}"
             self.detail.value = f"Image {index}: " + (
                 f"flagged, {row['reason']}" if row["flagged"] else facts
             )
