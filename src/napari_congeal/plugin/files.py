@@ -24,7 +24,7 @@ SAVED = {**dict.fromkeys(IMAGES, ".ome.tif"), "alignment": ".congeal", "matrices
 FILE = "napari-congeal file"  # the metadata key of the path that a layer was read from
 
 
-def _calibrated(
+def calibrated(
     axes: str, shape: tuple[int, ...], calibration: nc.Calibration, origin: Any = (0, 0, 0)
 ) -> dict:
     """The attributes of an Image layer for an array with these axes."""
@@ -66,7 +66,7 @@ def open_steps(path: str | os.PathLike[str], axes: str | None = None) -> Generat
             else data,
             name=f"{name} {number}" if several else name,
             metadata={FILE: path},
-            **_calibrated(stack.axes[several:], data.shape, stack.calibration),
+            **calibrated(stack.axes[several:], data.shape, stack.calibration),
         )
         for number, data in enumerate(stack.data if several else [stack.data])
     ]
@@ -84,7 +84,7 @@ def get_reader(path: str | list[str]) -> Callable[[str], list] | None:
 def read_alignment(path: str) -> list[tuple[Any, dict[str, Any], str]]:
     """The consensus image of a saved alignment, in a layer that carries the alignment."""
     result, name = nc.load(path), f"{Path(path).stem} alignment"
-    attributes = _calibrated(
+    attributes = calibrated(
         result.axes.replace("T", ""), result.mean.shape, result.calibration, result.grid.origin
     )
     metadata = {KEY: Origin(name, name, result, None)}

@@ -81,7 +81,8 @@ def show(
     if layer is not None and kind == "image" and _fits(layer, data, attributes.get("rgb", False)):
         layer.data = data
         for key in attributes.keys() - LOOK - {"rgb"}:
-            setattr(layer, key, attributes[key])
+            if not _same(getattr(layer, key), attributes[key]):  # each change makes the viewer lay out again
+                setattr(layer, key, attributes[key])
     else:
         old, layer = layer, Layer.create(data, {"name": name, **attributes}, kind)
         layer.metadata[KEY] = Origin(name, name, result, source)  # layer boxes look at it on insertion
@@ -92,6 +93,10 @@ def show(
         viewer.layers.insert(index, layer)
     layer.metadata[KEY] = Origin(name, layer.name, result, source)
     return layer
+
+
+def _same(now: Any, wanted: Any) -> bool:
+    return bool(np.array_equal(getattr(now, "affine_matrix", now), wanted))
 
 
 def _fits(layer: Any, data: Any, rgb: bool) -> bool:

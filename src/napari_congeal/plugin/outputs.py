@@ -85,7 +85,7 @@ def _images(result: Alignment, source: Source, role: str) -> Iterator[Output]:
     if role == "area_change":
         # Channels share one warp. Repeating it along them keeps the viewer's sliders in step.
         present = layout.without("CS").axes
-        data, axes = _repeat(data, present, source.shown_axes, layout), source.shown_axes
+        data, axes = repeat(data, present, source.shown_axes, layout), source.shown_axes
         yield Output(result, source, role, 0, axes, data, _map_style(role, _sample(data, axes), False))
         return
     for part in range(len(source.layers) if source.split else 1):
@@ -95,7 +95,7 @@ def _images(result: Alignment, source: Source, role: str) -> Iterator[Output]:
             present = axes.replace("T", "")
             # napari matches axes from the last, so T can be left out only if it is the first.
             axes = axes.removeprefix("T")
-            image = _repeat(image, present, axes, layout)
+            image = repeat(image, present, axes, layout)
         if rgb and role != "aligned":
             image = image[..., :3]
         if rgb and role in ("entropy", "distortion"):
@@ -109,7 +109,7 @@ def _images(result: Alignment, source: Source, role: str) -> Iterator[Output]:
         yield Output(result, source, role, part, axes, image, style | {"rgb": rgb})
 
 
-def _repeat(data: Any, present: str, axes: str, layout: Layout) -> Any:
+def repeat(data: Any, present: str, axes: str, layout: Layout) -> Any:
     """A view of data along the further axes that it does not depend on."""
     if len(present) == len(axes):
         return data
