@@ -2,6 +2,8 @@ import contextlib
 import errno
 import pickle
 import shutil
+import threading
+import time
 
 import dask.array as da
 import imagecodecs
@@ -231,6 +233,25 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(tmp_path, name):
     np.testing.assert_array_equal(io.read_stack(tmp_path / name).data, old)
     io.write_stack(tmp_path / name, new, "TYX", overwrite=True)
     np.testing.assert_array_equal(io.read_stack(tmp_path / name).data, new)
+
+
+def test_a_failed_write_leaves_no_task_to_write_later(tmp_path):
+    started, finished = threading.Event(), threading.Event()
+
+    def image(block, block_id):
+        if block_id[0] == 0:
+            started.wait(1)
+            raise KeyboardInterrupt
+        started.set()
+        time.sleep(0.1)
+        finished.set()
+        return block
+
+    data = da.zeros((2, 512, 512), chunks=(1, 512, 512)).map_blocks(image, meta=np.empty((0, 0, 0)))
+    with pytest.raises(KeyboardInterrupt):
+        io.write_stack(tmp_path / "a.zarr", data, "TYX")
+    assert finished.is_set() == started.is_set()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_full_disk_is_named(tmp_path, monkeypatch):

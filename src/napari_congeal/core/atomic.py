@@ -16,12 +16,14 @@ def atomic(path: str | os.PathLike[str], overwrite: bool = False) -> Iterator[Pa
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path.name}: there is no folder {path.parent}.")
     # Beside the target, so that the move is a rename within one file system.
-    with TemporaryDirectory(prefix=".congeal-", dir=path.parent) as scratch:
+    with TemporaryDirectory(prefix=".congeal-", dir=path.parent, ignore_cleanup_errors=True) as scratch:
         draft = Path(scratch, path.name)
         try:
             yield draft
         except OSError as error:
-            if error.errno and error.filename in (None, str(draft)):  # as when the disk fills up
+            if (
+                error.errno and Path(error.filename or draft).absolute() == draft.absolute()
+            ):  # a full disk, say
                 error.filename = str(path)
             raise
         if draft.is_dir() and path.is_dir():  # a rename cannot replace a folder that has content

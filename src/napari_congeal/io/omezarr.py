@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import zarr
 from yaozarrs import DimSpec, v05
 from yaozarrs.write.v05 import prepare_image
 
+from ..core.parallel import THREADS
 from .stored import BATCH_BYTES, Refused, Scales, Stored, reading
 from .units import unit_of
 
@@ -82,11 +84,13 @@ def write_zarr(path: Path, data: Any, axes: str, scales: Scales, along: int) -> 
         run *= max(1, data.chunksize[along] // run)
         data = data.rechunk({axis: run if axis == along else -1 for axis in range(data.ndim)})
     step = run * (max(8, count // (run * _UPDATES)) if lazy else max(1, BATCH_BYTES // (run * image_bytes)))
-    for start in range(0, count, step):
-        batch = data[(slice(None),) * along + (slice(start, start + step),)].transpose(order)
-        region = (slice(None),) * position + (slice(start, start + step),)
-        if lazy:
-            batch.store(target, regions=region, lock=False)
-        else:
-            target[region] = batch
-        yield min(1, (start + step) / count)
+    # Leaving the pool waits for the writes under way, which would otherwise outlast a cancelled draft.
+    with ThreadPoolExecutor(THREADS) as pool:
+        for start in range(0, count, step):
+            batch = data[(slice(None),) * along + (slice(start, start + step),)].transpose(order)
+            region = (slice(None),) * position + (slice(start, start + step),)
+            if lazy:
+                batch.store(target, regions=region, lock=False, pool=pool)
+            else:
+                pool.submit(target.__setitem__, region, batch).result()
+            yield min(1, (start + step) / count)
