@@ -14,9 +14,7 @@ from .stack import Block, Stack
 
 Render = Callable[[Block, Sequence[str]], dict[str, np.ndarray]]  # each named output, (B, C, Z, Y, X)
 Form = tuple[Layout, np.dtype]
-STREAM = (
-    "Give the stack as a dask or zarr array, such as dask.array.from_array(stack): outputs are then lazy."
-)
+STREAM = "Give it as a zarr, dask or memory-mapped array, which is never loaded whole and has lazy outputs."
 
 
 def assemble(stack: Stack, render: Render, forms: dict[str, Form]) -> Steps[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The same map and reduce on a dask.distributed client, which does the scheduling and the recovery."""
 
+import copy
 import math
 import pickle
 import time
@@ -20,7 +21,7 @@ class Sum:
 
     def add(self, term: Any) -> None:
         if self.value is None:
-            self.value = term.copy()
+            self.value = copy.deepcopy(term)
         else:
             self.value += term
 

@@ -11,6 +11,8 @@ from typing import Any
 import cachetools
 import numpy as np
 
+from .portable import flattened, portable
+
 SLAB_BYTES = 2**26  # the most that is read at once, unless one block is larger
 
 
@@ -49,6 +51,8 @@ def as_array(data: Any, nested: bool = False) -> Any:
         raise TypeError(f"The values must be real numbers, not {data.dtype}. Convert them with astype.")
     if any(map(math.isnan, data.shape)):
         raise ValueError("The dask array's shape is unknown. Call its compute_chunk_sizes() first.")
+    if hasattr(data, "dask") and len(data.dask.layers) > 100 and not nested:
+        return flattened(data)  # with a layer for each file, every slice would take as long as the whole
     return data
 
 
@@ -68,13 +72,20 @@ class Slab:
     ranges: list[range]
     name: str  # for the cache
 
-    def load(self) -> np.ndarray:
-        index = np.concatenate(self.ranges)
-        whole = index[-1] - index[0] == len(index) - 1
-        part = self.data[
-            (slice(None),) * self.axis + (slice(int(index[0]), int(index[-1]) + 1) if whole else index,)
-        ]
-        return _in_memory(part)
+    def part(self) -> Any:
+        """The images, still lazy if they are in a dask array."""
+        index: Any = np.concatenate(self.ranges)
+        if index[-1] - index[0] == len(index) - 1:
+            index = slice(int(index[0]), int(index[-1]) + 1)
+        return self.data[(slice(None),) * self.axis + (index,)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker is sent the way to these images, and nothing of the others."""
+        if not (hasattr(self.data, "dask") or isinstance(self.data, np.ndarray)):
+            return Slab, (self.data, self.axis, self.ranges, self.name)
+        edges = itertools.accumulate(map(len, self.ranges), initial=0)
+        ranges = list(itertools.starmap(range, itertools.pairwise(edges)))
+        return Slab, (portable(self.part()), self.axis, ranges, self.name)
 
 
 # Neighbouring blocks are read at about the same time, so a few slabs are enough. One thread loads each.
@@ -84,7 +95,7 @@ class Slab:
     condition=threading.Condition(),
 )
 def _load_shared(slab: Slab) -> np.ndarray:
-    return slab.load()
+    return _in_memory(slab.part())
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,7 @@ class SlabRun:
     within: slice
 
     def read(self) -> tuple[np.ndarray, None]:
-        pixels = _load_shared(self.slab) if len(self.slab.ranges) > 1 else self.slab.load()
+        pixels = _load_shared(self.slab) if len(self.slab.ranges) > 1 else _in_memory(self.slab.part())
         return pixels[(slice(None),) * self.slab.axis + (self.within,)], None
 
 
@@ -114,6 +125,9 @@ class ListRun:
             where: Any = (i, *map(slice, image.shape))
             pixels[where], present[where] = _in_memory(image), True
         return pixels, None if present.all() else present
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ListRun, (list(map(portable, self.images)), self.shape, self.dtype)
 
 
 Run = SlabRun | ListRun  # read() gives the pixels in their own dtype, and which are present (None for all)
@@ -153,5 +167,6 @@ def _grouped(data: Any, axis: int, ranges: list[range]) -> list[list[range]]:
 
 
 def _in_memory(array: Any) -> np.ndarray:
-    # This runs on a thread of the pool, or on a worker, and must not go back to a scheduler.
-    return np.asarray(array.compute(scheduler="synchronous") if hasattr(array, "dask") else array)
+    if hasattr(array, "dask"):  # this runs on a thread of the pool or on a worker, which are parallel already
+        array = flattened(array).compute(scheduler="synchronous", optimize_graph=False)
+    return np.asarray(array)
