@@ -179,6 +179,18 @@ def test_a_painted_mask_is_one_plane(tmp_path, colour):
     np.testing.assert_array_equal(io.read_mask(tmp_path / "mask.png"), mask)
 
 
+def test_a_folder_of_volumes_is_a_stack_but_one_of_movies_is_not(tmp_path):
+    data = pixels(2, 5, 8, 9)
+    for i, volume in enumerate(data):
+        tifffile.imwrite(tmp_path / f"{i}.tif", volume, imagej=True, metadata={"axes": "ZYX"})
+    stack = io.read_stack(tmp_path, lazy=True)
+    assert stack.axes == "TZYX"
+    np.testing.assert_array_equal(stack.data, data)
+    io.write_stack(tmp_path / "0.tif", data[0], "TYX", overwrite=True)
+    with pytest.raises(ValueError, match="Give that file"):
+        io.read_stack(tmp_path)
+
+
 def test_sixteen_bit_colour_png_keeps_its_depth(tmp_path):
     data = pixels(2, 8, 9, 3) * 500
     for i, image in enumerate(data):

@@ -16,13 +16,15 @@ from ..core.parallel import add_up, drain
 from ..core.stack import Block
 from ..core.warps import Warps
 
-_IMAGES = 100  # enough for a mean, without reading a long recording again
+_IMAGES = 50  # enough for a mean, without reading a long recording again
 _FLAG = "crimson"
 
 
 def write_report(path: Path, result: nc.Alignment, name: str) -> None:
-    figure = Figure((11, 8.5), layout="constrained")
-    panels = figure.subplot_mosaic("AB;MM;QQ", height_ratios=(3.2, 1, 1))
+    figure = Figure((11, 8.5))
+    # Fixed margins: a layout engine would draw everything twice.
+    margins = {"left": 0.08, "right": 0.87, "bottom": 0.06, "top": 0.87, "wspace": 0.04, "hspace": 0.14}
+    panels = figure.subplot_mosaic("AB;MM;QQ", height_ratios=(3.2, 1, 1), gridspec_kw=margins)
     # A file name is no formula, whatever dollar signs it holds.
     figure.suptitle(f"{name}\n{textwrap.fill(result.verdict, 115)}", parse_math=False)
 
@@ -41,7 +43,7 @@ def write_report(path: Path, result: nc.Alignment, name: str) -> None:
     motion.plot(quality["motion"], color="0.3", label="all motion", **style)
     motion.set(ylabel="pixels")
     match.plot(quality["match"], color="0.3", **style)
-    match.set(xlabel="image", ylabel="match to the others")
+    match.set(xlabel="image", ylabel="match")
     match.sharex(motion)
     match.xaxis.set_major_locator(MaxNLocator(integer=True))
     if result.flagged.any():
@@ -50,7 +52,7 @@ def write_report(path: Path, result: nc.Alignment, name: str) -> None:
             across = panel.get_xaxis_transform()
             panel.vlines(where, 0, 1, transform=across, color=_FLAG, alpha=0.5, linewidth=3, label="flagged")
     motion.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    figure.savefig(path, dpi=100, format="png")
+    figure.savefig(path, dpi=100, format="png", pil_kwargs={"compress_level": 1})
 
 
 def _means(result: nc.Alignment) -> tuple[np.ndarray, np.ndarray, int]:
@@ -72,7 +74,8 @@ def _means(result: nc.Alignment) -> tuple[np.ndarray, np.ndarray, int]:
 
 def _sums(channels: list[int], grid: Grid, block: Block, warps: Warps) -> np.ndarray:
     """The sum and the count at each pixel, of the recorded images followed by the aligned ones."""
-    images = block.read()[:, channels].mean(axis=1, keepdims=True)
+    images = block.read()
+    images = images[:, channels].mean(axis=1, keepdims=True) if images.shape[1] > 1 else images
     both = np.hstack([each.reshape(len(each), -1) for each in (images, warps.pull(images, grid))])
     seen = np.isfinite(both)
     return np.array([both.sum(axis=0, where=seen), seen.sum(axis=0)])

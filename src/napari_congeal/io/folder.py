@@ -59,7 +59,7 @@ def join(paths: list[Path], images: list[Stored]) -> Stored:
                 f"{images[0].shape}. Keep only one kind of image, grey or colour, in {path.parent}."
             )
     first, arrays = images[0], [image.data for image in images]
-    axes = ("Q" if "T" in first.axes else "T") + first.axes
+    axes = "T" + first.axes
     if len({array.shape for array in arrays}) > 1:
         return Stored(arrays, axes, first.scales)
     dtype = np.result_type(*{array.dtype for array in arrays})

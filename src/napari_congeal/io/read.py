@@ -110,6 +110,8 @@ def _open(path: Path, series: int | None = None) -> Stored:
             return open_zarr(path, series)
     if path.is_dir():
         paths = folder.image_files(path)
+        if "T" in _open(paths[0]).axes:
+            raise ValueError(f"{paths[0].name} is a time-lapse by itself. Give that file, not its folder.")
         return folder.join(paths, [_open(each) for each in paths])
     if path.suffix.lower() not in tiff.SUFFIXES + folder.PICTURES:
         raise ValueError(f"Cannot read {path.name}. Give a TIFF, an OME-Zarr or a folder of images.")
