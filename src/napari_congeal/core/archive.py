@@ -17,8 +17,13 @@ HEADER = "header.json"
 
 
 def write_archive(
-    path: str | os.PathLike[str], header: dict[str, Any], arrays: dict[str, np.ndarray], overwrite: bool
+    path: str | os.PathLike[str],
+    header: dict[str, Any],
+    arrays: dict[str, np.ndarray],
+    overwrite: bool | None,
 ) -> None:
+    """Write the file whole or not at all. If `overwrite` is None, only a .congeal file may be replaced."""
+    overwrite = Path(path).suffix.lower() == ".congeal" if overwrite is None else overwrite
     header = {"format": FORMAT, "version": VERSION, **header, "arrays": list(arrays)}
     with atomic(path, overwrite) as draft, zipfile.ZipFile(draft, "w") as archive:
         # ZipInfo has a fixed date, so the same alignment always gives the same bytes.

@@ -19,19 +19,21 @@ def canvas_of(kind: str, warps: Warps, sizes: np.ndarray) -> Grid | None:
     lows, highs = np.ceil(outlines.min(axis=1) - 1e-6), np.floor(outlines.max(axis=1) + 1e-6)
     if kind == "full":
         return _between(lows.min(axis=0), highs.max(axis=0))
-    # Start from the overlap of the bounding boxes, and keep moving in the face that sticks out most.
+    # Start from the overlap of the bounding boxes, and keep pulling in the point that sticks out most.
     box = np.array([lows.max(axis=0), highs.min(axis=0)])
-    faces = np.concatenate([unit.T == 0, unit.T == 1])
     margin = 0.1 if warps.spline else 1e-3  # a spline may bulge between the points that are tried
     while (box[0] <= box[1]).all():
         points = np.tile(box[0] + unit * (box[1] - box[0]), (len(warps), 1))
-        inside = warps.to_image(index, points).reshape(len(warps), -1, 3) + 0.5
-        excess = (np.maximum(-inside, inside - sizes[:, None]) + margin).max(axis=(0, 2)).clip(0)
-        if not excess.any():
+        beyond = warps.to_image(index, points).reshape(len(warps), -1, 3) - (sizes[:, None] - 1) / 2
+        excess = np.abs(beyond) - sizes[:, None] / 2 + margin
+        image, point, edge = worst = np.unravel_index(excess.argmax(), excess.shape)
+        if excess[worst] <= 0:
             return _between(*box)
-        by_face = faces @ excess / faces.sum(axis=1).clip(1)
-        side, axis = divmod(by_face.argmax(), 3)
-        box[side, axis] += (1 - 2 * side) * max(1, by_face.max() // 2)
+        # Of the faces that it lies on, move the one that gains most for the area that is lost.
+        outward = np.sign(beyond[worst]) * warps.matrices[image, edge, :3] * (box[1] - box[0] + 1)
+        gains = np.where([unit[point] == 0, unit[point] == 1], [-outward, outward], -np.inf)
+        side, axis = divmod(gains.argmax(), 3)
+        box[side, axis] += (1 - 2 * side) * max(1, excess[worst] // 4)
     return None
 
 

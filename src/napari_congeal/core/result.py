@@ -4,7 +4,6 @@ import os
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -210,15 +209,18 @@ class Alignment:
             path: The file, by convention NAME.congeal. It appears whole or not at all.
             overwrite: Whether to replace an existing file. By default only a .congeal file is replaced.
         """
-        header = {name: asdict(getattr(self, name)) for name in ("settings", "layout", "grid", "calibration")}
-        header["units"] = asdict(self.units) if self.units else {}
+        write_archive(path, *self.pack(), overwrite)
+
+    def pack(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The header and the arrays of the saved file."""
+        parts = "settings", "layout", "grid", "calibration"
+        header: dict[str, Any] = {name: asdict(getattr(self, name)) for name in parts}
+        header |= {"units": asdict(self.units) if self.units else {}, "notice": self.notice}
         arrays = {f"solution/{name}": array for name, array in self.solution.to_arrays().items()}
         arrays["matrices"] = self.transforms.matrices
         if (mask := self._mask) is not None and isinstance(mask, np.ndarray) and not is_lazy(mask):
             arrays["mask"] = mask.astype(bool, copy=False)
-        write_archive(
-            path, header, arrays, Path(path).suffix.lower() == ".congeal" if overwrite is None else overwrite
-        )
+        return header, arrays
 
     def with_stack(self, stack: Any, mask: Any = None) -> "Alignment":
         """This alignment with its stack again, and so with all its outputs. A saved mask is used again."""
@@ -276,31 +278,24 @@ def load(path: str | os.PathLike[str], stack: Any = None, mask: Any = None) -> A
     """
     header, arrays = read_archive(path)
     try:
-        settings, layout, grid = (_with_tuples(header[name]) for name in ("settings", "layout", "grid"))
-        units = (
-            Units(*(np.array(header["units"][key]) for key in ("offset", "scale")))
-            if header["units"]
-            else None
-        )
-        own = {
-            name.removeprefix("solution/"): a for name, a in arrays.items() if name.startswith("solution/")
-        }
-        calibration = Calibration(**header["calibration"])
-        result = Alignment(
-            Solution.from_arrays(own),
-            Settings(**settings),
-            Layout(**layout),
-            Grid(**grid),
-            None,
-            units,
-            calibration,
-        )
-        if result.solution.warps.matrices.shape != (result.layout.size("T"), 4, 4):
-            raise ValueError("the warps do not match the stack")
+        result = unpack(header, arrays)
     except MALFORMED as error:
         raise damaged(path, error) from error
-    result._mask = arrays.get("mask")
     return result if stack is None else result.with_stack(stack, mask)
+
+
+def unpack(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Alignment:
+    """The reverse of `Alignment.pack`."""
+    settings, layout, grid = (_with_tuples(header[name]) for name in ("settings", "layout", "grid"))
+    own = {name.removeprefix("solution/"): a for name, a in arrays.items() if name.startswith("solution/")}
+    result = Alignment(Solution.from_arrays(own), Settings(**settings), Layout(**layout), Grid(**grid))
+    result.calibration, result._mask = Calibration(**header["calibration"]), arrays.get("mask")
+    result.notice = header["notice"]
+    if header["units"]:
+        result.units = Units(**{name: np.array(values) for name, values in header["units"].items()})
+    if result.solution.warps.matrices.shape != (result.layout.size("T"), 4, 4):
+        raise ValueError("the warps do not match the stack")
+    return result
 
 
 def _with_tuples(entries: dict[str, Any]) -> dict[str, Any]:
