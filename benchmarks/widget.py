@@ -2,7 +2,7 @@
 
     python benchmarks/widget.py [--window]
 
-By default the viewer has no window, which leaves out napari's drawing. With `--window` it is real napari; under
+By default the viewer has no window, which leaves out the drawing. With `--window` it is real napari; under
 Xvfb that draws on the CPU, and so competes with the alignment.
 """
 

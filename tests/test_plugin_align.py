@@ -5,6 +5,7 @@ import sys
 import dask.array as da
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import napari_congeal as nc
 from napari_congeal import datasets
@@ -15,6 +16,13 @@ from napari_congeal.plugin.source import Source
 ROLES = ["aligned", "templates", "mean", "entropy", "distortion", "residuals"]
 SAMPLE = datasets.drifting_micrograph(count=6, size=64)
 STACK = SAMPLE.data
+Y, X = np.indices((64, 64))
+BENT = np.stack(
+    [
+        ndimage.map_coordinates(STACK[0], [Y + bend * np.sin(X / 12), X], mode="mirror")
+        for bend in (-2, -1, 0, 1, 2)
+    ]
+)
 
 
 def names(viewer):
@@ -70,7 +78,7 @@ def test_a_new_lam_changes_the_templates_and_not_the_warps(viewer):
 
 
 def test_bspline_adds_area_change_and_arrows_and_a_linear_run_takes_them_away(viewer):
-    layer = viewer.add_image(datasets.digits().data[:12], name="x")
+    layer = viewer.add_image(BENT, name="x")
     result = align_layer(viewer, layer, "bspline", vectors=True)
     np.testing.assert_array_equal(viewer.layers["x area change"].data, result.area_change)
     start, arrow = viewer.layers["x displacement"].data.transpose(1, 0, 2)
@@ -132,6 +140,22 @@ def test_multiscale_and_lazy_layers_are_aligned_at_full_size_and_stay_lazy(viewe
     for role in ("aligned", "templates", "residuals"):
         assert isinstance(viewer.layers[f"x {role}"].data, da.Array)
     np.testing.assert_allclose(np.asarray(viewer.layers["x aligned"].data), nc.align(STACK).aligned, atol=1)
+
+
+def test_outputs_that_would_not_fit_in_memory_are_lazy(viewer, monkeypatch):
+    monkeypatch.setattr("napari_congeal.core.memory.available", lambda: 2 * STACK.nbytes)
+    align_layer(viewer, viewer.add_image(STACK, name="x"))
+    assert isinstance(viewer.layers["x templates"].data, da.Array)
+    np.testing.assert_allclose(
+        np.asarray(viewer.layers["x templates"].data), nc.align(STACK).templates, rtol=1e-5
+    )
+
+
+def test_memory_mapped_channels_are_not_copied(viewer, tmp_path):
+    mapped = np.memmap(tmp_path / "raw", "uint16", "w+", shape=STACK.shape)
+    data = Source.of([viewer.add_image(mapped), viewer.add_image(STACK)]).data
+    mapped[:] = STACK
+    np.testing.assert_array_equal(data.compute(), [STACK, STACK])
 
 
 def test_the_layers_scale_gives_the_voxel_shape(viewer):

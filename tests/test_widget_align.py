@@ -46,6 +46,8 @@ def test_every_control_has_a_tooltip(widget):
 def test_a_sample_presets_its_family(widget, viewer):
     ((data, attributes, _),) = samples.digits()
     viewer.add_image(data, **attributes)
+    viewer.add_shapes()
+    assert widget.mask.value is None  # a mask is never taken unasked
     assert widget.transform.value == "affine" and widget.stack.meaning.value.startswith("200 images")
 
 
@@ -161,12 +163,15 @@ def test_the_apply_widget_moves_the_selected_layer_both_ways(qtbot, viewer, fini
         )
 
 
-def test_in_a_real_viewer_from_the_menu(real_viewer, finish):
+def test_in_a_real_viewer_from_the_menu(real_viewer, finish, tmp_path):
     real_viewer.open_sample("napari-congeal", "faces")
     dock, widget = real_viewer.window.add_plugin_dock_widget("napari-congeal", "Align stack")
     widget.run()
     assert finish(widget) == "" and real_viewer.layers.selection.active.name == "faces aligned"
     assert real_viewer.screenshot(flash=False)[..., :3].std() > 10
+    widget.result.save(tmp_path / "run.congeal")
+    (dropped,) = real_viewer.open(str(tmp_path / "run.congeal"), plugin=None)  # as a drop does
+    assert dropped in widget.reference.choices and widget.stack.box.current_choice == "faces"
     widget.run()
     real_viewer.window.remove_dock_widget(dock)
     assert not widget.task.running

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from napari.layers import Labels, Layer, Shapes
 
+from napari_congeal.core import memory
 from napari_congeal.core.align import AlignmentWarning, align_steps, follow
 from napari_congeal.core.parallel import drain
 from napari_congeal.plugin.layers import KEY, alignment_of, find, origin_of
@@ -81,6 +82,11 @@ def layer_steps(
         reference = require_alignment(reference)
     settings.setdefault("calibration", source.calibration)
     result = yield from align_steps(source.data, axes=axes, mask=mask, reference=reference, **settings)
+    # The templates and residuals take several times the input's memory. Short of that, make them as they
+    # are viewed: refusing now would lose the alignment.
+    stack = result.stack
+    if stack and stack.nbytes * (1 + 12 / stack.dtype.itemsize) > memory.available() / 2:
+        stack.lazy = True
     extra = NON_RIGID[: 1 + vectors] if result.settings.transform == "bspline" else ()
     return (yield from output_steps(result, source, IMAGES + extra))
 

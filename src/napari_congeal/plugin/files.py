@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from napari.layers import Image
 
 import napari_congeal as nc
@@ -15,7 +16,8 @@ from napari_congeal.core.atomic import atomic
 from napari_congeal.core.parallel import drain
 from napari_congeal.core.source import is_lazy
 from napari_congeal.plugin.layers import KEY, Origin
-from napari_congeal.plugin.outputs import IMAGES
+from napari_congeal.plugin.outputs import IMAGES, repeat
+from napari_congeal.plugin.source import as_dask
 
 if TYPE_CHECKING:
     from napari.components import ViewerModel
@@ -53,27 +55,19 @@ def open_stack(viewer: ViewerModel, path: str | os.PathLike[str], axes: str | No
 
 def open_steps(path: str | os.PathLike[str], axes: str | None = None) -> Generator[float, None, list[Image]]:
     """The work of `open_stack`, as a generator of progress that leaves the viewer alone."""
-    import dask.array as da
-
     yield 0.0
     path = Path(path)
     stack, name = io.read_stack(path, axes), path.stem.removesuffix(".ome")
     several = isinstance(stack.data, list)
     return [
         Image(
-            da.asarray(data, chunks=_by_plane(data, stack.axes[several:]), name=False)
-            if is_lazy(data)
-            else data,
+            as_dask(data, stack.axes[several:]) if is_lazy(data) else data,
             name=f"{name} {number}" if several else name,
             metadata={FILE: path},
             **calibrated(stack.axes[several:], data.shape, stack.calibration),
         )
         for number, data in enumerate(stack.data if several else [stack.data])
     ]
-
-
-def _by_plane(data: Any, axes: str) -> tuple[int, ...]:
-    return getattr(data, "chunks", None) or tuple(1 if letter in "TZ" else -1 for letter in axes)
 
 
 def get_reader(path: str | list[str]) -> Callable[[str], list] | None:
@@ -84,11 +78,13 @@ def get_reader(path: str | list[str]) -> Callable[[str], list] | None:
 def read_alignment(path: str) -> list[tuple[Any, dict[str, Any], str]]:
     """The consensus image of a saved alignment, in a layer that carries the alignment."""
     result, name = nc.load(path), f"{Path(path).stem} alignment"
-    attributes = calibrated(
-        result.axes.replace("T", ""), result.mean.shape, result.calibration, result.grid.origin
-    )
+    axes = result.axes.removeprefix("T")  # napari matches axes from the last, so only a first T can go
+    mean = repeat(result.mean, axes.replace("T", ""), axes, result.layout)
+    attributes = calibrated(axes, mean.shape, result.calibration, result.grid.origin)
+    if attributes["rgb"]:  # napari takes floats in colour to run from 0 to 1
+        mean, attributes["contrast_limits"] = mean[..., :3], (0, float(np.nanmax(mean)) or 1)
     metadata = {KEY: Origin(name, name, result, None)}
-    return [(result.mean, {"name": name, "metadata": metadata, **attributes}, "image")]
+    return [(mean, {"name": name, "metadata": metadata, **attributes}, "image")]
 
 
 def save_steps(
@@ -109,7 +105,6 @@ def save_steps(
         axes = result.axes if data.ndim == len(result.axes) else result.axes.replace("T", "")
         yield from io.write_steps(path, data, axes, result.calibration, overwrite)
     elif what == "alignment":
-        yield from result.compute("mean")
         result.save(path, overwrite=overwrite)
     elif what == "matrices":
         result.transforms.to_csv(path, overwrite=overwrite)

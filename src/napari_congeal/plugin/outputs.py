@@ -84,7 +84,7 @@ def _images(result: Alignment, source: Source, role: str) -> Iterator[Output]:
     data, axes, layout = getattr(result, role), source.axes, result.layout
     if role == "area_change":
         # Channels share one warp. Repeating it along them keeps the viewer's sliders in step.
-        present = layout.without("CS").axes
+        present = layout.without("CSZ" if layout.planar else "CS").axes
         data, axes = repeat(data, present, source.shown_axes, layout), source.shown_axes
         yield Output(result, source, role, 0, axes, data, _map_style(role, _sample(data, axes), False))
         return
@@ -141,7 +141,8 @@ def _map_style(role: str, values: np.ndarray, rgb: bool) -> dict[str, Any]:
 
 def _vectors(result: Alignment, source: Source) -> Output:
     """Arrows from points of the aligned frame to where each image has them, its affine pose aside."""
-    spline, axes, shape = result.solution.warps.spline, source.shown_axes, np.array(result.grid.shape)
+    spline, axes = result.solution.warps.spline, source.shown_axes
+    shape = np.array([result.layout.on(result.grid.shape).size(letter) for letter in "ZYX"])
     assert spline is not None
     count = len(spline.coefficients)
     across = np.clip(math.sqrt(200_000 / (count * shape[0])), 2, 20)  # napari slows beyond that many arrows

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from napari.layers import Image, Layer
 
@@ -19,6 +20,22 @@ _LETTER = {name: letter for letter, names in _NAMES.items() for name in names.sp
 def pixels(layer: Any) -> Any:
     """The data of an Image or Labels layer at full resolution, unread if it is lazy."""
     return layer.data[0] if layer.multiscale else layer.data
+
+
+class _Unread:
+    """An array without its `copy` method, with which dask would load a whole memory map."""
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, len(array.shape)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.array[key]
+
+
+def as_dask(array: Any, axes: str) -> da.Array:
+    """Any array as a dask array, in its own chunks or else a plane at a time, with nothing read."""
+    chunks = getattr(array, "chunks", None) or tuple(1 if letter in "TZ" else -1 for letter in axes)
+    return array if isinstance(array, da.Array) else da.from_array(_Unread(array), chunks, name=False)
 
 
 def named_axes(layer: Any) -> str | None:
@@ -103,9 +120,7 @@ class Source:
         if not self.split:
             return arrays if len(arrays) > 1 else arrays[0]
         if any(map(is_lazy, arrays)):
-            import dask.array as da
-
-            return da.stack([da.asarray(array, name=False) for array in arrays])
+            return da.stack([as_dask(array, self._own_axes) for array in arrays])
         return np.stack(arrays)
 
     @property

@@ -55,7 +55,9 @@ class ApplyWidget(Panel):
 
     def _follow_selection(self) -> None:
         layer: Layer | None = self.viewer.layers.selection.active
-        if layer in self.layer.choices and layer is not None and origin_of(layer) is None:
+        if layer in self.alignment.choices:
+            self.alignment.value = layer
+        elif layer is not None and layer in self.layer.choices and origin_of(layer) is None:
             self.layer.value = layer
 
     def _offer_order(self) -> None:
