@@ -104,6 +104,8 @@ def _images(result: Alignment, source: Source, role: str) -> Iterator[Output]:
             style = _map_style(role, _sample(image, axes), rgb)
         else:
             style = {key: getattr(layer, key) for key in ("colormap", "contrast_limits", "gamma", "blending")}
+            if role != "aligned" and part == 0:
+                del style["blending"]  # it must cover the aligned stack, even if the channels add up
         if role == "aligned" and source.split and image.dtype != layer.dtype:  # stacking widened its type
             image = result.transforms.apply(pixels(layer), axes=source.axes[1:])
         yield Output(result, source, role, part, axes, image, style | {"rgb": rgb})

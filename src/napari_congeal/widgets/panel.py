@@ -86,7 +86,7 @@ class Panel(Container):
         area.setWidget(body)
         area.setWidgetResizable(True)
         area.setFrameShape(QFrame.Shape.NoFrame)
-        area.setMinimumWidth(320)
+        area.setMinimumSize(320, 150)
         self.native.layout().addWidget(area)
 
     def layer_box(self, accept: Callable[[Layer], Any], **options: Any) -> ComboBox:

@@ -23,7 +23,7 @@ class Verdict(QWidget):
         self._viewer = viewer
         self._run: Any = None
         self.line = note(tooltip="Flagged images are crossed in the plots, and left out of the maps.")
-        self.detail = note(tooltip="The image in view.")
+        self.detail = note(tooltip="The image in view: its motion, with the standard error, and its match.")
         self.motion, self.match = (
             Plot(viewer, y="motion, px", height=150),
             Plot(viewer, y="match", height=100),
@@ -81,7 +81,7 @@ class Verdict(QWidget):
             row = self._run.result.quality.iloc[index]
             for cursor in self._cursors:
                 cursor.setValue(index)
-            facts = f"moved {row['motion']:.2f} ± {row['standard_error']:.2g} px, match {row['match']:.2f}"
+            facts = f"{row['motion']:.2f} ± {row['standard_error']:.2g} px, match {row['match']:.2f}"
             self.detail.value = f"Image {index}: " + (
                 f"flagged, {row['reason']}" if row["flagged"] else facts
             )
