@@ -4,7 +4,6 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Generator
-from contextlib import closing
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from .assemble import STREAM
 from .canvas import canvas_of
 from .grid import Grid
 from .moving import check_fill
-from .parallel import THREADS, client_for, drain
+from .parallel import THREADS, client_for, drain, relay
 from .result import Alignment
 from .settings import Settings, Transform
 from .solution import Progress
@@ -122,25 +121,19 @@ def follow(
     steps: Generator[Progress, None, T], progress: bool | Callable[[Progress], object] | None = None
 ) -> T:
     """Run `steps` to the end, behind a bar or calling `progress` with each report."""
-    if not callable(progress):
-        if not (sys.stderr and sys.stderr.isatty() if progress is None else progress):
-            return drain(steps)
-        from tqdm.auto import tqdm
+    if callable(progress):
+        return drain(relay(steps, progress))
+    if not (sys.stderr and sys.stderr.isatty() if progress is None else progress):
+        return drain(steps)
+    from tqdm.auto import tqdm
 
-        with tqdm(total=1, leave=False, bar_format="{l_bar}{bar}| {elapsed}") as bar:
+    with tqdm(total=1, leave=False, bar_format="{l_bar}{bar}| {elapsed}") as bar:
 
-            def show(report: Progress) -> None:
-                bar.set_description_str(f"{report.stage} ", refresh=False)
-                bar.update(report.fraction - bar.n)
+        def show(report: Progress) -> None:
+            bar.set_description_str(f"{report.stage} ", refresh=False)
+            bar.update(report.fraction - bar.n)
 
-            return follow(steps, show)
-    with closing(steps):
-        while True:
-            try:
-                report = next(steps)
-            except StopIteration as stop:
-                return stop.value
-            progress(report)
+        return drain(relay(steps, show))
 
 
 def _fitted(given: dict[str, Any], stack: Stack, calibration: Calibration) -> Settings:

@@ -136,7 +136,9 @@ def _whole_shifts(warps: Warps) -> np.ndarray:
     shifts = np.tile(np.eye(4), (len(warps), 1, 1))
     shifts[:, :3, 3] = warps.matrices[:, :3, 3].round()
     whole = np.abs(warps.matrices - shifts).max(axis=(1, 2)) < 1e-9
-    return whole & ~warps.spline.coefficients.any(axis=(1, 2, 3, 4)) if warps.spline else whole
+    if warps.spline:  # a pinned image keeps some rounding error
+        whole &= np.abs(warps.spline.coefficients).max(axis=(1, 2, 3, 4)) < 1e-3
+    return whole
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .stack import Stack
 
 T = TypeVar("T")
+U = TypeVar("U")
 Steps = Generator[float, None, T]
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
@@ -30,6 +31,17 @@ def drain(steps: Generator[Any, None, T]) -> T:
             next(steps)
     except StopIteration as stop:
         return stop.value
+
+
+def relay(steps: Generator[Any, None, T], convert: Callable[[Any], U]) -> Generator[U, None, T]:
+    """As `yield from steps`, with `convert` applied to what it yields."""
+    with closing(steps):
+        while True:
+            try:
+                step = next(steps)
+            except StopIteration as stop:
+                return stop.value
+            yield convert(step)
 
 
 def client_for(stack: "Stack | None") -> Any:

@@ -1,13 +1,12 @@
 """The outputs of an alignment, a block at a time and in the input's units."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .assemble import Form
 from .moving import Mover, filled
-from .resample import Sampler
 from .solution import Solution
 from .stack import Block, Stack
 from .templates import Templates
@@ -64,10 +63,9 @@ class Renderer:
     def consensus(self) -> np.ndarray:
         """The mean that the solver aligned to, on the output grid."""
         assert self.solution
-        saved = self.solution.reference
-        return self._intensities(
-            saved.frame.sample(Sampler.of(saved.mean[None]), self.mover.grid, saved.lattice)[0]
-        )
+        saved, grid = self.solution.reference, self.mover.grid
+        onto = replace(saved.frame, matrices=np.linalg.inv(grid.matrix) @ saved.frame.matrices)
+        return self._intensities(onto.push(saved.mean[None], saved.lattice, grid.shape)[0])
 
     @property
     def _nothing(self) -> float:

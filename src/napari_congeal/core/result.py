@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from .assemble import assemble, one_block
 from .grid import Grid
 from .layout import Layout
 from .moving import Mover, check_fill
-from .parallel import Steps, drain
+from .parallel import Steps, drain, relay
 from .render import MAPS, MODELLED, STACKS, Renderer
 from .settings import Settings
 from .solution import Progress, Solution
@@ -31,13 +31,7 @@ T = TypeVar("T")
 
 def staged(stage: str, steps: Steps[T]) -> Generator[Progress, None, T]:
     """Report the fractions that `steps` yields as the progress of one stage."""
-    try:
-        while True:
-            yield Progress(stage, next(steps))
-    except StopIteration as stop:
-        return stop.value
-    finally:
-        steps.close()
+    return relay(steps, partial(Progress, stage))
 
 
 @dataclass(eq=False, repr=False)
