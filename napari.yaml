@@ -18,6 +18,9 @@ contributions:
     - id: napari-congeal.apply
       title: Apply alignment
       python_name: napari_congeal.widgets:ApplyWidget
+    - id: napari-congeal.model
+      title: Shape-intensity model
+      python_name: napari_congeal.widgets:ModelWidget
     - id: napari-congeal.read
       title: Open a saved alignment
       python_name: napari_congeal.plugin.files:get_reader
@@ -34,3 +37,4 @@ contributions:
   widgets:
     - {display_name: Align stack, command: napari-congeal.align}
     - {display_name: Apply alignment, command: napari-congeal.apply}
+    - {display_name: Shape-intensity model, command: napari-congeal.model}

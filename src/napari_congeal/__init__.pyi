@@ -7,3 +7,6 @@ from .core.result import load as load
 from .core.settings import Settings as Settings
 from .core.stack import Calibration as Calibration
 from .core.transforms import Transforms as Transforms
+from .model.combined import ShapeIntensityModel as ShapeIntensityModel
+from .model.combined import load_model as load_model
+from .model.fit import fit_model as fit_model

@@ -2,8 +2,10 @@
 
 from napari_congeal.widgets.align import AlignWidget
 from napari_congeal.widgets.apply import ApplyWidget
+from napari_congeal.widgets.model import ModelWidget
 
 __all__ = [
     "AlignWidget",
     "ApplyWidget",
+    "ModelWidget",
 ]
