@@ -21,6 +21,12 @@ contributions:
     - id: napari-congeal.model
       title: Shape-intensity model
       python_name: napari_congeal.widgets:ModelWidget
+    - id: napari-congeal.explore
+      title: Explore λ
+      python_name: napari_congeal.widgets:ExploreWidget
+    - id: napari-congeal.points
+      title: Align points
+      python_name: napari_congeal.widgets:PointsWidget
     - id: napari-congeal.read
       title: Open a saved alignment
       python_name: napari_congeal.plugin.files:get_reader
@@ -34,7 +40,10 @@ contributions:
     napari/layers/register:
       - command: napari-congeal.align
       - command: napari-congeal.apply
+      - command: napari-congeal.points
   widgets:
     - {display_name: Align stack, command: napari-congeal.align}
     - {display_name: Apply alignment, command: napari-congeal.apply}
     - {display_name: Shape-intensity model, command: napari-congeal.model}
+    - {display_name: Explore λ, command: napari-congeal.explore}
+    - {display_name: Align points, command: napari-congeal.points}

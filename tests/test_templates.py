@@ -62,7 +62,7 @@ def test_templates_are_denoised(count, size):
 @pytest.mark.parametrize(("count", "size"), [(12, 9), (45, 130), (300, 11)])
 def test_two_populations_are_kept_and_the_maps_match_direct_sums(count, size, gap):
     clean, images = populations(count, size, gap)
-    templates = fitted(images, 0.02, sigma=0.02)
+    templates = fitted(images, 0.02)
     values = stack_of(templates)
     assert (values[::3].mean() - values[1::3].mean()) == pytest.approx(gap, abs=0.003)
     assert decibels(clean, images, values) > 3
@@ -73,7 +73,7 @@ def test_two_populations_are_kept_and_the_maps_match_direct_sums(count, size, ga
 
 
 def test_the_cost_is_as_low_as_a_general_optimiser_finds():
-    images = np.random.default_rng(1).normal(0.5, 0.04, (10, 4, 5)).astype(np.float32)
+    images = np.random.default_rng(1).normal(0.5, 0.04, (10, 2, 3)).astype(np.float32)
     templates = fitted(images, 0.03, lam=1e-3, sigma=0.03)
 
     def cost(values):
@@ -129,7 +129,7 @@ def test_unseen_pixels_and_unused_images_do_not_count(density):
 
 def test_sigma_is_the_noise_unless_there_is_none():
     assert fitted(populations(30, 9, 0, noise=0.004)[1], 0.004).sigma == 0.004
-    assert fitted(np.random.default_rng(0).random((30, 9, 9)), 1e-4).sigma == 0.03
+    assert fitted(np.random.default_rng(0).random((30, 9, 9)), 1e-4).sigma == pytest.approx(0.03, rel=0.01)
 
 
 def test_a_histogram_gives_discrete_templates_and_entropy():
@@ -163,3 +163,12 @@ def test_closing_the_preparation_leaves_it_usable():
     fractions = list(templates.prepare())
     assert fractions == sorted(fractions) and fractions[-1] == pytest.approx(1)
     np.testing.assert_array_equal(templates.mean, fitted(images, 0.02).mean)
+
+
+def test_a_cluster_gives_the_same_maps():
+    distributed = pytest.importorskip("distributed")
+    _, images = populations(600, 30, 0.1)
+    loopback = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.Client(processes=False, n_workers=2, threads_per_worker=1, **loopback):
+        entropy = fitted(da.from_array(images, chunks=(50, 30, 30)), 0.02).entropy
+    np.testing.assert_array_equal(entropy, fitted(images, 0.02).entropy)

@@ -1,7 +1,10 @@
 from . import datasets as datasets
+from . import figures as figures
 from . import io as io
 from .core.align import AlignmentWarning as AlignmentWarning
 from .core.align import align as align
+from .core.points import PointAlignment as PointAlignment
+from .core.points import align_points as align_points
 from .core.result import Alignment as Alignment
 from .core.result import load as load
 from .core.settings import Settings as Settings

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 from .simd import Vector
 
+intrinsic: Any = extending.intrinsic  # its own annotation counts the typing context as an argument
 LANES = 32
 _KIND, _IR = Vector(LANES), ir.VectorType(ir.FloatType(), LANES)
 _FAST = ["contract", "arcp"]

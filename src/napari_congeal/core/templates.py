@@ -10,19 +10,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from . import parallel
 from .grid import Grid
 from .parallel import Steps, drain, run
+from .solution import Solution
 from .stack import Block, Stack
 from .templates_descent import fit, look_up
 from .templates_summary import Summary, components_for, tiled
-
-if TYPE_CHECKING:
-    from .solution import Solution
 
 GROUP = 256  # images to a summary: a cluster's workers make one each, and they are merged in order
 BATCH = max(8, parallel.THREADS)  # blocks pulled for each visit to the summary, which is slow to fetch
@@ -34,7 +32,7 @@ PAPER_SIGMA = 0.03
 class _Survey:
     """The pass over the data."""
 
-    solution: "Solution"
+    solution: Solution
     grid: Grid
     pixels: int
     components: int
@@ -98,7 +96,7 @@ class Templates:
     def __init__(
         self,
         stack: Stack,
-        solution: "Solution",
+        solution: Solution,
         grid: Grid,
         lam: float,
         sigma: float | None = None,
@@ -141,6 +139,18 @@ class Templates:
         reach = 3 * math.sqrt(self.sigma**2 + self.lam) if self.density == "parzen" else math.inf
         return self._untiled(look_up(self._shared["summary"].parts, table, values, reach))
 
+    def density_at(self, pixels: tuple[Any, ...], values: np.ndarray) -> np.ndarray:
+        """The Parzen density p(T = value), (values, n), at n pixels given as (c, z, y, x) index arrays."""
+        table, _ = self._ready()
+        tile, lane = divmod(np.ravel_multi_index(pixels, self._shape), table.shape[-1])
+        count, _, scatter = self._shared["summary"].parts[tile, ..., lane].swapaxes(0, 1)
+        centre, slope = table[tile, ..., lane].swapaxes(0, 1)
+        variance = self.sigma**2 + slope**2 * scatter / np.maximum(count, 1)
+        kernels = np.exp(-((values[:, None, None] - centre) ** 2) / (2 * variance)) / np.sqrt(
+            2 * np.pi * variance
+        )
+        return (kernels * count).sum(-1) / np.maximum(count.sum(-1), 1)
+
     @property
     def mean(self) -> np.ndarray:
         """The mean template, (C, *grid.shape), NaN where no image that counts was seen."""
@@ -164,6 +174,12 @@ class Templates:
         if not self._shared:
             self._ready()
         return float(self._shared["sigma"])
+
+    @property
+    def deviation(self) -> float:
+        """The RMS distance of the aligned images from their mean."""
+        self._ready()
+        return float(self._shared["summary"].deviation())
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker that looks blocks up needs the answer, but none of the pixels.
@@ -197,11 +213,15 @@ class Templates:
         # Resampling is the dearest step, so keep its result where that takes no more room than the input.
         small = not stack.lazy and 4 * stack.count * pixels <= min(max(stack.nbytes, 2**23), 2**28)
         kept: dict[bytes, np.ndarray] = {}
-        summary = yield from survey.in_turn(groups, kept if small else None)
+        if parallel.client_for(stack):
+            summary = yield from parallel.add_up(stack, survey, groups)
+        else:
+            summary = yield from survey.in_turn(groups, kept if small else None)
         # Where images differ by far more than their noise, as drawings do, so narrow a kernel would show
-        # only separate samples. The factor gives handwritten digits about the paper's σ.
+        # only separate samples. The factor gives handwritten digits about the paper's σ. The floor
+        # gives way as the noise becomes visible, since a kernel wider than the noise removes little of it.
         noise = self.solution.noise
-        sigma = self._sigma or max(noise, min(PAPER_SIGMA, 0.15 * summary.deviation()))
+        sigma = self._sigma or max(noise, min(PAPER_SIGMA - 2 * noise, 0.15 * summary.deviation()))
         return {"survey": survey, "summary": summary, "sigma": float(sigma), "kept": kept}
 
     def _levels(self) -> list[np.ndarray]:

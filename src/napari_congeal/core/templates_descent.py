@@ -20,8 +20,8 @@ CENTRE, SLOPE = range(2)
 TINY = 1e-12
 PEAK = (2 * np.pi) ** -0.5
 ROUNDS = 40
-TOLERANCE = 0.1  # in σ: a tile is done when no pixel's templates move by more, RMS
-COOLING = 0.7  # of σ², each round
+TOLERANCE = 0.6  # in σ, over the number of components: a tile is done when no pixel moves by more, RMS
+COOLING = 0.8  # of σ², each round
 
 
 def fit(summary: np.ndarray, table: np.ndarray, lam: float, sigma: float | None) -> np.ndarray:
@@ -47,6 +47,7 @@ def _descend(summary: np.ndarray, table: np.ndarray, density: np.ndarray, lam: f
         lanes(rows[8]),
     )
     links, curves = lanes(pairs[0]), lanes(pairs[1])
+    enough = (TOLERANCE * sigma / size) ** 2
     for tile in range(len(summary)):
         total = spread(TINY)
         for a in range(size):
@@ -66,7 +67,7 @@ def _descend(summary: np.ndarray, table: np.ndarray, density: np.ndarray, lam: f
                 break
             _bound(size, share, blur, p, links, curves, slope, lam, ground)
             moved = _solve(size, share, mean, links, centre, pull, ground)
-            settled = turn == ROUNDS - 1 or (width == sigma**2 and moved < (TOLERANCE * sigma) ** 2)
+            settled = turn == ROUNDS - 1 or (width == sigma**2 and moved < enough)
             width = sigma**2 if settled else max(sigma**2, width * (COOLING if turn < 16 else 0.1))
         for a in range(size):
             out[tile, CENTRE, a], out[tile, SLOPE, a], densities[tile, a] = centre[a], slope[a], p[a]

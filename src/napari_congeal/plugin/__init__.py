@@ -5,10 +5,12 @@ from napari_congeal.plugin.apply import apply_to_layer
 from napari_congeal.plugin.files import open_stack
 from napari_congeal.plugin.layers import alignment_of
 from napari_congeal.plugin.model import ModelBrowser, model_layer
+from napari_congeal.plugin.points import align_points_layer
 
 __all__ = [
     "ModelBrowser",
     "align_layer",
+    "align_points_layer",
     "alignment_of",
     "apply_to_layer",
     "model_layer",

@@ -2,10 +2,14 @@
 
 from napari_congeal.widgets.align import AlignWidget
 from napari_congeal.widgets.apply import ApplyWidget
+from napari_congeal.widgets.explore import ExploreWidget
 from napari_congeal.widgets.model import ModelWidget
+from napari_congeal.widgets.points import PointsWidget
 
 __all__ = [
     "AlignWidget",
     "ApplyWidget",
+    "ExploreWidget",
     "ModelWidget",
+    "PointsWidget",
 ]

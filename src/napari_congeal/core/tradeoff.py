@@ -1,0 +1,197 @@
+"""The numbers behind the figures of the trade-off. Each method is a generator of the fraction done.
+
+Rates are in nats and distortions in squared intensities scaled to [0, 1], both as means over the pixels.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .fit import Fit
+from .grid import Grid
+from .parallel import Steps
+from .result import Alignment
+from .solution import Solution
+from .stack import Stack
+from .templates import Templates
+from .warps import Warps
+
+NUDGE = 1.25  # the tangent is measured from λ / NUDGE to λ · NUDGE
+THUMBNAIL = 64  # of images over twice this size the middle is shown, since shrinking would hide the noise
+
+
+class Curve(NamedTuple):
+    lams: np.ndarray
+    points: np.ndarray  # (n, 2): rate, distortion
+    lam: float
+    point: np.ndarray
+    slope: float  # dD/dR at `point`; NaN where λ no longer changes the rate
+
+    def lam_near(self, rate: float, distortion: float) -> float:
+        """The λ of the place on the curve that looks nearest to a point of its plot."""
+        logs = np.linspace(np.log(self.lams[0]), np.log(self.lams[-1]), 400)
+        line = np.transpose([np.interp(logs, np.log(self.lams), each) for each in self.points.T])
+        gaps = (line - (rate, distortion)) / (np.ptp(self.points, axis=0) + 1e-30)
+        return float(np.exp(logs[np.square(gaps).sum(1).argmin()]))
+
+
+class Path(NamedTuple):
+    stages: list[str]  # "start", then the stage of each sweep
+    points: np.ndarray  # (n, 2): rate, distortion
+    lam: float
+
+
+class Scan(NamedTuple):
+    mean: np.ndarray
+    ends: np.ndarray  # (2, 2): the line's first and last (y, x)
+    values: np.ndarray
+    before: np.ndarray  # (values, samples along the line)
+    after: np.ndarray
+
+
+class Sheet(NamedTuple):
+    images: np.ndarray
+    lams: np.ndarray  # 0 first: the data itself
+    aligned: np.ndarray  # (images, lams, y, x), scaled
+    own: np.ndarray
+
+
+class Entropy(NamedTuple):
+    before: np.ndarray
+    after: np.ndarray
+
+
+def rate_and_distortion(templates: Templates) -> np.ndarray:
+    """R and D, as means over the pixels that were seen."""
+    seen = np.isfinite(templates.entropy)
+    return np.array(
+        [each.mean(where=seen, dtype=float) for each in (templates.entropy, templates.distortion)]
+    )
+
+
+def _middle(image: np.ndarray) -> np.ndarray:
+    y, x = ((size - THUMBNAIL) // 2 * (size > 2 * THUMBNAIL) for size in image.shape)
+    return image[y : image.shape[0] - y, x : image.shape[1] - x].copy()
+
+
+def with_warps(solution: Solution, warps: Warps) -> Solution:
+    """Other warps, and no gains or backgrounds, which hold only for the warps that they were fitted with."""
+    return replace(solution, fit=Fit.plain(warps, solution.low, solution.span))
+
+
+class Tradeoff:
+    """Looks at an alignment at any λ, and remembers what does not depend on λ.
+
+    Attributes:
+        result: The alignment. Replace it with any of its `with_lam`.
+    """
+
+    def __init__(self, result: Alignment) -> None:
+        self.result = result
+        self._sweep: dict[float, np.ndarray] = {}
+        self._unaligned: Templates | None = None
+
+    def curve(self) -> Steps[Curve]:
+        """D(R) from nearly the data to nearly its mean, and the tangent at the present λ."""
+        now = self.result.patterns
+        lams = yield from self._range(21)
+        wanted = [now.lam, now.lam / NUDGE, now.lam * NUDGE, *lams]
+        for done, lam in enumerate(wanted):
+            if lam not in self._sweep:
+                other = now.with_lam(lam)
+                yield from ((done + fraction) / len(wanted) for fraction in other.prepare())
+                self._sweep[lam] = rate_and_distortion(other)
+        point, below, above, *points = (self._sweep[lam] for lam in wanted)
+        rate, distortion = above - below
+        return Curve(lams, np.array(points), now.lam, point, distortion / rate if rate < -1e-6 else math.nan)
+
+    def path(self) -> Steps[Path]:
+        """R and D at the start and after each sweep, all at the present λ and σ and at full resolution.
+
+        `history` cannot serve, since its rows are on different levels, each with its own σ. A large stack
+        is judged on a sample of its images and pixels. A loaded result knows only its last warps.
+        """
+        now = self.result.patterns
+        yield from (0.0 for _ in now.prepare())
+        solution, stack = now.solution, now.stack
+        trail: tuple[tuple[str, Warps], ...]
+        keys, trail = np.arange(stack.count), (("end", solution.warps),)
+        rows = np.flatnonzero(solution.used[keys])
+        number = min(len(rows), max(4, 2**22 // (stack.channels * math.prod(stack.shape))))
+        rows = rows[np.linspace(0, len(rows) - 1, number).astype(int)]
+        sample = Stack(np.concatenate([stack.block(i, i + 1).read() for i in keys[rows]]), "TCZYX")
+        steps = tuple(float(size // 128 + 1) for size in stack.shape)
+        grid = Grid(tuple(int(n // step) for n, step in zip(stack.shape, steps, strict=True)), step=steps)
+        trail, points = (("start", Warps.identity(len(keys))), *trail), []
+        for done, (_, warps) in enumerate(trail):
+            moved = replace(with_warps(solution, warps[rows]), used=np.ones(number, bool))
+            templates = Templates(sample, moved, grid, now.lam, now.sigma, now.density)
+            yield from (done / len(trail) for _ in templates.prepare())
+            points.append(rate_and_distortion(templates))
+        return Path([stage for stage, _ in trail], np.array(points), now.lam)
+
+    def scan(self, start: tuple | None = None, end: tuple | None = None, channel: int = 0) -> Steps[Scan]:
+        """The density of the templates along a line between two (y, x), before and after alignment."""
+        now, (c, z) = self.result.patterns, self._plane(channel)
+        height, width = now.grid.shape[1:]
+        start = (height // 2, 0) if start is None else start
+        ends = np.clip([start, (start[0], width) if end is None else end], 0, (height - 1, width - 1)).round()
+        y, x = (
+            np.linspace(ends[0], ends[1], min(int(np.ptp(ends, axis=0).max()) + 1, 600)).round().astype(int).T
+        )
+        before, values = (yield from self._before()), np.linspace(-0.1, 1.1, 240)
+        densities = (each.density_at((c, z, y, x), values) for each in (before, now))
+        return Scan(now.mean[c, z], ends, values, *densities)
+
+    def sheet(self, images: int = 8, channel: int = 0) -> Steps[Sheet]:
+        """The templates of a few images as λ grows, in the aligned frame and in each image's own."""
+        now, (c, z) = self.result.patterns, self._plane(channel)
+        solution, stack, used = now.solution, now.stack, np.flatnonzero(now.solution.used)
+        chosen = used[np.linspace(0, len(used) - 1, min(images, len(used))).astype(int)]
+        lams = np.array([0, *(yield from self._range(7))[1:]])
+        aligned, own = [], []
+        for done, lam in enumerate(lams):
+            other = now.with_lam(lam)
+            yield from (done / len(lams) for _ in other.prepare())
+            for i in chosen:
+                block = stack.block(i, i + 1)
+                templates = other.block(block)
+                model = solution.push(templates, block.index, now.grid, stack.shape)[0, c]
+                aligned.append(_middle(templates[0, c, z]))
+                own.append((_middle(model[len(model) // 2]) - solution.low[c]) / solution.span[c])
+                yield done / len(lams)
+        shape = (len(lams), len(chosen))
+        return Sheet(
+            chosen, lams, *(np.reshape(e, shape + e[0].shape).swapaxes(0, 1) for e in (aligned, own))
+        )
+
+    def entropy(self, channel: int = 0) -> Steps[Entropy]:
+        """The entropy map before and after alignment, at the same λ and σ."""
+        plane, now = self._plane(channel), self.result.patterns
+        return Entropy((yield from self._before()).entropy[plane], now.entropy[plane])
+
+    def _plane(self, channel: int) -> tuple[int, int]:
+        """The middle plane of a channel, as the solver indexes it."""
+        now = self.result.patterns
+        planes = now.stack.select([channel])
+        return planes[len(planes) // 2], now.grid.shape[0] // 2
+
+    def _range(self, number: int) -> Steps[np.ndarray]:
+        """From a λ that hardly acts to one that merges what typically differs at a pixel."""
+        now = self.result.patterns
+        yield from (0.0 for _ in now.prepare())
+        if now.density == "histogram":
+            return np.geomspace(0.01, 10, number)
+        return np.geomspace(now.sigma**2 / 5, max(40 * now.sigma**2, 4 * now.deviation**2), number)
+
+    def _before(self) -> Steps[Templates]:
+        now = self.result.patterns
+        yield from now.prepare()
+        if self._unaligned is None:
+            still = with_warps(now.solution, Warps.identity(now.stack.count))
+            self._unaligned = Templates(now.stack, still, now.grid, now.lam, now.sigma, now.density)
+        before = self._unaligned = self._unaligned.with_lam(now.lam)
+        yield from before.prepare()
+        return before
