@@ -108,7 +108,7 @@ def main() -> None:
         ("numpy, all outputs", 100, 0),
     ]
     print(
-        "| job | frames | input, MiB | limit, MiB | seconds | CPU seconds | peak, MiB | working, MiB | error, px |"
+        "| job | frames | input, MiB | limit, MiB | seconds | CPU seconds | peak, MiB | working, MiB | error |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     rows = []

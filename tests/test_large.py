@@ -37,6 +37,8 @@ def expected():
 
 
 def stored(kind, folder):
+    if kind == "wrapped":
+        return da.from_array(STACK, (1, -1, -1))
     if kind == "memmap":
         np.save(folder / "stack.npy", STACK[::-1])
         return np.load(folder / "stack.npy", mmap_mode="r")[::-1]
@@ -48,7 +50,7 @@ def stored(kind, folder):
     return list(da.from_zarr(array)) if kind == "list" else da.from_zarr(array)
 
 
-@pytest.mark.parametrize("kind", ["zarr", "tiles", "dask", "memmap", "list"])
+@pytest.mark.parametrize("kind", ["zarr", "tiles", "dask", "wrapped", "memmap", "list"])
 def test_lazy_input_gives_the_same_outputs_lazily(expected, tmp_path, kind):
     result = nc.align(data := stored(kind, tmp_path))
     assert (result.transforms.matrices == expected.transforms.matrices).all()
@@ -57,6 +59,7 @@ def test_lazy_input_gives_the_same_outputs_lazily(expected, tmp_path, kind):
         assert isinstance(lazy, da.Array) and lazy.dtype == plain.dtype
         np.testing.assert_array_equal(lazy.compute(), plain)
     assert (result.entropy == expected.entropy).all()
+    assert (result.templates_at(5) == expected.templates[5]).all()
     assert (expected.transforms.apply(data)[5].compute() == expected.aligned[5]).all()
 
 

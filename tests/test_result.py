@@ -66,7 +66,8 @@ def test_drift_that_leaves_no_common_pixel_aligns_and_says_why_it_is_not_cropped
     with pytest.warns(nc.AlignmentWarning, match="no pixel is common to all"):
         result = nc.align(stack, "translation", canvas="crop")
     np.testing.assert_allclose(np.diff(result.quality.shift_x), 5, atol=0.05)
-    assert result.aligned.shape == stack.shape
+    assert result.aligned.shape == stack.shape and "lie mostly off the canvas" in result.verdict
+    assert nc.align(stack, "translation", canvas="full").verdict.endswith("px.")
 
 
 @pytest.mark.parametrize("options", [{}, {"transform": "affine", "pin": 1}, {"canvas": "crop"}])

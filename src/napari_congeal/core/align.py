@@ -19,6 +19,7 @@ from .result import Alignment
 from .settings import Settings, Transform
 from .solution import Progress
 from .solver import solve
+from .source import as_array
 from .stack import Calibration, Stack
 
 T = TypeVar("T")
@@ -100,11 +101,12 @@ def align_steps(
     if unknown := set(settings) - set(known):
         raise TypeError(f"There is no setting {unknown.pop()!r}. Choose from {', '.join(known)}.")
     settings |= {"lam": lam} | ({} if transform is None else {"transform": transform})
+    stack = as_array(stack)
     if reference is not None:
         if not isinstance(reference, Alignment):
             raise TypeError("reference must be an earlier result. To keep one image in place, use pin=.")
         settings = {name: getattr(reference.settings, name) for name in INHERITED} | settings
-        if axes is None and len(getattr(stack, "shape", ())) == len(reference.axes):
+        if axes is None and len(stack.shape) == len(reference.axes):
             axes = reference.axes
     if calibration is not None and not isinstance(calibration, Calibration):
         raise TypeError(
@@ -197,5 +199,5 @@ def _solve(
     grid = same if settings.canvas == "same" else canvas_of(settings.canvas, solution.warps, stack.sizes)
     result = Alignment(solution, settings, stack.layout, grid or same, stack, stack.units, calibration)
     if grid is None:  # the warps are worth keeping all the same
-        result.notice = 'Not cropped: no pixel is common to all images. canvas="full" shows them all.'
+        result.notice = "Not cropped: no pixel is common to all images."
     return result

@@ -50,7 +50,8 @@ def flattened(array: Any) -> Any:
     from dask.task_spec import Task
 
     graph = dict(array.__dask_optimize__(array.dask, array.__dask_keys__()))
-    needed = set(flatten(array.__dask_keys__())).union(*(task.dependencies for task in graph.values()))
+    wants = (getattr(task, "dependencies", ()) for task in graph.values())  # a chunk may be a bare array
+    needed = set(flatten(array.__dask_keys__())).union(*wants)
     graph |= {key: Task(key, _fetch, key) for key in needed - set(graph)}
     return da.Array(graph, array.name, array.chunks, meta=array._meta)
 

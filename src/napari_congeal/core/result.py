@@ -147,7 +147,14 @@ class Alignment:
     @cached_property
     def verdict(self) -> str:
         """One line on whether it worked."""
-        return f"{self._outcome()} {self.notice}".strip()
+        count, middle = len(self.flagged), (np.array(self.layout.inner[2:]) - 1) / 2
+        centres = (
+            self.solution.warps.to_aligned(np.arange(count), np.tile(middle, (count, 1))) - self.grid.origin
+        )
+        lost = ((centres < -0.5) | (centres > np.array(self.grid.shape) - 0.5)).any(axis=1).sum()
+        hint = f'{lost} of them lie mostly off the canvas: "full" keeps everything.'
+        hinted = lost and (self.notice or self.settings.canvas == "same")
+        return " ".join(filter(None, [self._outcome(), self.notice, hint if hinted else ""]))
 
     def _outcome(self) -> str:
         count, flagged = len(self.flagged), np.flatnonzero(self.flagged)

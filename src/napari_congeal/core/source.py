@@ -4,6 +4,7 @@ import itertools
 import math
 import threading
 import uuid
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,8 @@ import numpy as np
 
 from .portable import flattened, portable
 
-SLAB_BYTES = 2**26  # the most that is read at once, unless one block is larger
+CACHE_BYTES = 144 * 2**20
+READ_BYTES = 2**22  # enough to outweigh what dask and zarr charge for a read
 
 
 class ImageList:
@@ -70,7 +72,8 @@ class Slab:
     data: Any
     axis: int
     ranges: list[range]
-    name: str  # for the cache
+    name: str = ""
+    share: float = 0.0  # of the cache; none for a slab that only one block reads
 
     def part(self) -> Any:
         """The images, still lazy if they are in a dask array."""
@@ -82,20 +85,26 @@ class Slab:
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker is sent the way to these images, and nothing of the others."""
         if not (hasattr(self.data, "dask") or isinstance(self.data, np.ndarray)):
-            return Slab, (self.data, self.axis, self.ranges, self.name)
+            return Slab, (self.data, self.axis, self.ranges, self.name, self.share)
         edges = itertools.accumulate(map(len, self.ranges), initial=0)
         ranges = list(itertools.starmap(range, itertools.pairwise(edges)))
-        return Slab, (portable(self.part()), self.axis, ranges, self.name)
+        return Slab, (portable(self.part()), self.axis, ranges, self.name, self.share)
 
 
-# Neighbouring blocks are read at about the same time, so a few slabs are enough. One thread loads each.
-@cachetools.cached(
-    cachetools.LRUCache(2 * SLAB_BYTES, getsizeof=lambda pixels: max(pixels.nbytes, SLAB_BYTES // 8)),
-    key=lambda slab: slab.name,
-    condition=threading.Condition(),
-)
-def _load_shared(slab: Slab) -> np.ndarray:
-    return _in_memory(slab.part())
+# Neighbouring blocks are read at about the same time, and the key images in every sweep. One thread loads
+# each slab while the others wait for it.
+_CACHE: cachetools.LRUCache = cachetools.LRUCache(1.0, getsizeof=lambda entry: entry[1])
+_LOADING = threading.Condition()
+
+
+@cachetools.cached(_CACHE, key=lambda slab: slab.name, condition=_LOADING)
+def _load_shared(slab: Slab) -> tuple[np.ndarray, float]:
+    return _in_memory(slab.part()), slab.share
+
+
+def _forget(name: str) -> None:
+    with _LOADING:
+        _CACHE.pop(name, None)
 
 
 @dataclass(frozen=True)
@@ -106,7 +115,7 @@ class SlabRun:
     within: slice
 
     def read(self) -> tuple[np.ndarray, None]:
-        pixels = _load_shared(self.slab) if len(self.slab.ranges) > 1 else _in_memory(self.slab.part())
+        pixels = _load_shared(self.slab)[0] if self.slab.share else _in_memory(self.slab.part())
         return pixels[(slice(None),) * self.slab.axis + (self.within,)], None
 
 
@@ -138,23 +147,25 @@ def runs(data: Any, axis: int, ranges: list[range]) -> list[Run]:
     if isinstance(data, ImageList):
         return [ListRun(data.images[r.start : r.stop], data.shape[1:], data.dtype) for r in ranges]
     found: list[Run] = []
-    for group in _grouped(data, axis, ranges):
-        slab = Slab(data, axis, group, "" if len(group) == 1 else uuid.uuid4().hex)
+    image = math.prod(data.shape) // data.shape[axis] * data.dtype.itemsize
+    room = min(CACHE_BYTES / image, data.shape[axis] / 2)  # in images: a lazy stack is never held whole
+    for group in _grouped(data, axis, ranges, min(READ_BYTES / image, room / 2), room / 2):
+        slab = Slab(data, axis, group)
+        if len(group) > 1:
+            slab.name, slab.share = uuid.uuid4().hex, sum(map(len, group)) / room
+            weakref.finalize(slab, _forget, slab.name)
         edges = itertools.accumulate(map(len, group), initial=0)
         found += [SlabRun(slab, slice(*pair)) for pair in itertools.pairwise(edges)]
     return found
 
 
-def _grouped(data: Any, axis: int, ranges: list[range]) -> list[list[range]]:
-    """Put ranges that share a chunk together, as far as memory allows."""
+def _grouped(data: Any, axis: int, ranges: list[range], fewest: float, most: float) -> list[list[range]]:
+    """Put ranges together up to `fewest` images, or up to `most` if they share a chunk."""
     chunks, count = getattr(data, "chunks", None), data.shape[axis]
     if not chunks:
         return [[each] for each in ranges]
     lengths = chunks[axis] if isinstance(chunks[axis], tuple) else [chunks[axis]] * -(-count // chunks[axis])
     chunk_of = np.repeat(np.arange(len(lengths)), lengths)
-    image = math.prod(data.shape) // count * data.dtype.itemsize
-    most = min(SLAB_BYTES // image, count // 4)
-    fewest = min(SLAB_BYTES // 16 // image, most)
     groups, size = [[ranges[0]]], len(ranges[0])
     for last, each in itertools.pairwise(ranges):
         shared = chunk_of[last[-1]] == chunk_of[each[0]]
