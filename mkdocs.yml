@@ -35,6 +35,7 @@ nav:
       - Align specimens and model them: specimens.md
       - Choose λ and read the layers: lambda.md
       - Script napari: scripting.md
+      - Align point sets: points.md
       - Command line and image files: command-line.md
       - Large data: large-data.md
       - Coming from StackReg: from-stackreg.md

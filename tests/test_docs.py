@@ -67,3 +67,8 @@ def test_docstrings(tmp_path_factory, monkeypatch):
                 monkeypatch.chdir(tmp_path_factory.mktemp("docstring"))
                 runner.run(example)
     assert runner.tries and not runner.failures
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: napari_congeal\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
+    assert set(napari_congeal.__all__) <= set(listed)
