@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import pytest
@@ -64,6 +65,14 @@ def test_stopping_frees_the_widget_in_mid_step_and_closes_the_job(panel, qtbot, 
     qtbot.wait(20)
     assert not seen
     panel.native.setParent(None)
+
+
+def test_a_dropped_widget_is_collected_without_harm(qtbot, viewer):
+    for _ in range(10):
+        Panel(viewer)
+    gc.collect()
+    qtbot.wait(10)
+    assert viewer.add_points() in viewer.layers
 
 
 def test_layer_boxes_follow_the_layer_list(panel, viewer):

@@ -9,10 +9,11 @@ from napari.components import ViewerModel
 from napari.layers import Labels, Shapes
 from qtpy.QtWidgets import QFileDialog
 
-from napari_congeal.plugin.align import lam_steps, layer_steps, require_alignment, show_lam, show_run
+from napari_congeal.plugin.align import layer_steps, require_alignment, show_run
+from napari_congeal.plugin.explore import preview_steps, reveal_lam
 from napari_congeal.plugin.files import SAVED, has_suffix, open_steps, save_steps
-from napari_congeal.plugin.layers import Origin, find, holds_alignment, origin_of
-from napari_congeal.plugin.outputs import IMAGES, Output, layer_name
+from napari_congeal.plugin.layers import Origin, holds_alignment, origin_of
+from napari_congeal.plugin.outputs import IMAGES, layer_name
 from napari_congeal.plugin.samples import PRESET
 from napari_congeal.widgets.panel import Panel, fold, form, row
 from napari_congeal.widgets.settings import make_controls, read_controls
@@ -115,15 +116,7 @@ class AlignWidget(Panel):
 
     def _apply_lam(self) -> None:
         if (layer := self._output()) is not None and not self.task.running:
-            self._start(lam_steps(layer, self.lam.value), self._show_lam)
-
-    def _show_lam(self, outputs: list[Output]) -> None:
-        show_lam(self.viewer, outputs)
-        layers = [(output.role, find(self.viewer, output.name, output.source)) for output in outputs]
-        if not any(layer.visible for _, layer in layers if layer is not None):
-            for role, layer in layers:  # or else the slider would seem to do nothing
-                if layer is not None and role == "templates":
-                    layer.visible = True
+            self._start(preview_steps(layer, self.lam.value), lambda made: reveal_lam(self.viewer, made))
 
     def _output(self) -> Any:
         """A layer of the chosen stack's latest run."""

@@ -60,7 +60,8 @@ class Task(Container):
         self._timer = QTimer(self.native)
         self._timer.setInterval(100)
         self._timer.timeout.connect(self._show_progress)
-        self.native.destroyed.connect(lambda: setattr(self, "_job", None))
+        # Not a lambda: the garbage collector may clear one before Qt calls it, which crashes.
+        self.native.destroyed.connect(self._abandon)
         self.cancel_button.changed.connect(self.cancel)
         self._set_job(None)
         self.say("")
@@ -104,6 +105,9 @@ class Task(Container):
             self.say(
                 f"{type(error).__name__}: {error}. Try again, or report this if it recurs.", problem=True
             )
+
+    def _abandon(self) -> None:
+        self._job = None
 
     def _set_job(self, job: _Job | None) -> None:
         self._job = job
