@@ -120,7 +120,7 @@ def test_apply_keeps_label_ids(saved):
         ("align in.tif -o new/out --mask one.tif", "mask has shape"),
         ("align in.tif -o old", "--overwrite"),
         ("align old/aligned.ome.tif -o old --overwrite", "change the input"),
-        ("align old -o old --overwrite", "change the input"),
+        ("align pictures -o pictures", "change the input"),
         ("align in.tif -o one.tif", "one.tif"),
         ("apply run.congeal old/aligned.ome.tif -o out.tif", "5"),
         ("apply run.congeal in.tif -o in.tif --overwrite", "change the input"),
@@ -132,6 +132,9 @@ def test_apply_keeps_label_ids(saved):
 def test_bad_input_gets_one_line_and_changes_nothing(saved, capsys, command, cause):
     tifffile.imwrite("one.tif", SAMPLE.data[0, :50])
     Path("old").mkdir()
+    Path("pictures").mkdir()
+    for i in range(2):
+        iio.imwrite(f"pictures/{i}.png", SAMPLE.data[i])
     io.write_stack("old/aligned.ome.tif", SAMPLE.data[:5], "TYX")
     before = contents()
     assert run(command) == 1
