@@ -107,9 +107,7 @@ def main() -> None:
         ("numpy to numpy", 100, 0),
         ("numpy, all outputs", 100, 0),
     ]
-    print(
-        "| job | frames | input, MiB | limit, MiB | seconds | CPU seconds | peak, MiB | working, MiB | error |"
-    )
+    print("| job | frames | input, MiB | limit, MiB | seconds | CPU, s | peak, MiB | working, MiB | error |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     rows = []
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:

@@ -168,6 +168,7 @@ def test_odd_small_stacks_give_finite_outputs_of_the_right_shapes(seed):
         (STACK, {"channels": [1]}, "from 0 to 0"),
         (STACK, {"pin": 5}, "from 0 to 4"),
         (STACK, {"spacing": (2, 1, 1)}, "one size for each of Y, X"),
+        (STACK, {"calibration": nc.Calibration({"Y": 1, "X": 999}, {"Y": "µm", "X": "nm"})}, "one unit"),
         (STACK, {"reference": STACK[0]}, "use pin="),
         (STACK, {"crop": True}, "no setting 'crop'"),
         (STACK.astype("u2"), {"fill": np.nan}, "uint16 cannot hold"),

@@ -75,6 +75,15 @@ def test_a_long_stack_is_read_in_parts_and_an_output_reads_only_what_is_shown():
     assert 0 < sum(source.reads) <= stack.size / 4
 
 
+@pytest.mark.parametrize("chunks", [-1, (-1, 16, 16), (7, -1, -1)])
+def test_no_chunking_makes_a_read_of_the_whole(chunks):
+    source = Recorder(np.zeros((400, 64, 64), np.uint8), None)
+    stack = Stack(da.from_array(source, chunks))
+    for block in stack.blocks(24) + stack.blocks():
+        block.read()
+    assert max(source.reads) <= source.data.size / 4
+
+
 def test_blocks_that_share_a_chunk_read_it_once():
     source = Recorder(np.zeros((64, 512, 512), np.uint8), (16, 512, 512))
     stack = Stack(source)

@@ -24,6 +24,7 @@ from .stack import Calibration, Stack
 
 T = TypeVar("T")
 INHERITED = ("transform", "channels", "planar", "spacing", "stiffness", "density")  # from a reference
+SHRINK = "Crop or bin them, align one channel, or use fewer threads by setting NUMBA_NUM_THREADS."
 SMALLEST = 4  # pixels along Y and X
 
 
@@ -142,6 +143,8 @@ def _fitted(given: dict[str, Any], stack: Stack, calibration: Calibration) -> Se
     """The settings, checked against the stack and put in the one form that the solver takes."""
     spacing = given.get("spacing")
     if spacing is None and set(letters := "ZYX"[-stack.ndim :]) <= set(calibration.spacing):
+        if len({calibration.units[letter] for letter in letters if letter in calibration.units}) > 1:
+            raise ValueError(f"The pixel sizes are in {calibration.units}. Give Z, Y and X in one unit.")
         spacing = [calibration.spacing[letter] for letter in letters]
     if spacing is not None:
         if np.ndim(spacing) != 1 or not stack.ndim <= len(spacing) <= len(stack.layout.spatial):
@@ -182,9 +185,9 @@ def _check(stack: Stack, settings: Settings, reference: Alignment | None) -> Non
             )
     if client_for(stack) is None:
         # The consensus and its density, and a few float32 copies of the image that each thread works on.
-        work = 4 * stack.layout.image_size * (12 + 4 * min(THREADS, stack.count))
+        work = 4 * stack.layout.image_size * (16 + 4 * min(THREADS, stack.count))
         size = " × ".join(map(str, stack.shape[-stack.ndim :]))
-        memory.require(work, f"Aligning images of {size} pixels", "Crop or bin them, or align one channel.")
+        memory.require(work, f"Aligning images of {size} pixels", SHRINK)
         if not stack.lazy:
             memory.require(work + math.prod(stack.layout.shape) * stack.dtype.itemsize, "This stack", STREAM)
 

@@ -166,10 +166,12 @@ def _grouped(data: Any, axis: int, ranges: list[range], fewest: float, most: flo
         return [[each] for each in ranges]
     lengths = chunks[axis] if isinstance(chunks[axis], tuple) else [chunks[axis]] * -(-count // chunks[axis])
     chunk_of = np.repeat(np.arange(len(lengths)), lengths)
+    # dask passes a slice on to the array under a chunk, but reads the whole chunk for scattered images.
+    single = getattr(data, "npartitions", 0) == 1
     groups, size = [[ranges[0]]], len(ranges[0])
     for last, each in itertools.pairwise(ranges):
         shared = chunk_of[last[-1]] == chunk_of[each[0]]
-        if size + len(each) > (most if shared else fewest):
+        if size + len(each) > (most if shared else fewest) or (single and last.stop < each.start):
             groups.append([])
             size = 0
         groups[-1].append(each)
