@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import zarr
 from scipy import ndimage
 
@@ -88,6 +89,16 @@ def measure(job: str, path: Path, limit: int) -> dict[str, float]:
     return figures
 
 
+def traffic(path: Path) -> float:
+    """The MiB that a cluster of two workers sends to align a stack. Nothing else should use loopback."""
+    from distributed import Client
+
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
+        before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        nc.align(zarr.open_array(path, mode="r"), progress=False)
+        return (psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) / MIB
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frames", type=int, default=4000, help="the long stack; the short one is a tenth")
@@ -121,6 +132,7 @@ def main() -> None:
             )
             figures = "{seconds:.2f} | {cpu:.2f} | {peak:.0f} | {beyond:.0f} | {error:.4f}".format(**row)
             print(f"| {job} | {count} | {count / 2:.0f} | {limit or ''} | {figures} |", flush=True)
+        sent = traffic(Path(folder, f"{short}.zarr"))
     print("\n| comparison | measured | target |\n|---|--:|--:|")
     for name, value, target in [
         ("peak memory, long over short", rows[1]["peak"] / rows[0]["peak"], 1.3),
@@ -130,6 +142,7 @@ def main() -> None:
         ("working memory over the input, 100 frames", rows[5]["beyond"] / 50, 2),
         ("the same with all outputs", rows[6]["beyond"] / 50, 2),
         ("milliseconds to show one aligned frame of the long stack", rows[1]["frame"], 100),
+        ("MiB sent within a cluster of two workers to align the short stack", sent, ""),
     ]:
         print(f"| {name} | {value:.2f} | {target} |")
 

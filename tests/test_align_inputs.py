@@ -161,6 +161,7 @@ def test_odd_small_stacks_give_finite_outputs_of_the_right_shapes(seed):
         (STACK, {"axes": "TCYX"}, "names 4 axes"),
         (STACK, {"axes": "ZYX"}, "must hold T"),
         (STACK, {"lam": -1}, "0 or more"),
+        (STACK, {"lam": "auto"}, "Leave it out"),
         (STACK, {"lam": np.nan}, "0 or more"),
         (STACK, {"transform": "elastic"}, "must be one of"),
         (STACK, {"mask": np.ones((56, 48))}, r"one image's shape \(48, 56\)"),

@@ -74,7 +74,7 @@ def test_drift_that_leaves_no_common_pixel_aligns_and_says_why_it_is_not_cropped
 def test_new_images_join_an_earlier_frame_even_a_saved_one(tmp_path, options):
     whole = nc.align(STACK[:5], **options)
     whole.save(tmp_path / "day 1.congeal")
-    later = nc.align(2 * STACK[4:] + 1, reference=nc.load(tmp_path / "day 1.congeal"))
+    later = nc.align(2 * STACK[4:].astype(float) + 1e12, reference=nc.load(tmp_path / "day 1.congeal"))
     assert later.settings.transform == whole.settings.transform and later.mean.shape == whole.mean.shape
     expected = whole.transforms.matrices[4] @ np.linalg.inv(TRUTH[4]) @ TRUTH[4:]
     np.testing.assert_allclose((later.transforms.matrices - expected) @ [24, 28, 1], 0, atol=0.04)

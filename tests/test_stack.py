@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from napari_congeal.core.parallel import THREADS, add_up, drain, run
 from napari_congeal.core.stack import Stack
@@ -75,6 +76,15 @@ def test_results_and_sums_keep_their_order():
 
     assert np.ravel(drain(run(None, late, range(4)))).tolist() == [1e8, 1, -1e8, 1]
     assert drain(add_up(None, late, range(4))) == 1
+
+
+def test_overlapping_jobs_leave_blas_as_it_was():
+    with threadpool_limits(2, "blas"):
+        before = threadpool_info()
+        first, second = run(None, abs, [1, 2]), run(None, abs, [1, 2])
+        next(first), next(second)
+        drain(first), drain(second)
+        assert threadpool_info() == before
 
 
 def test_closing_stops_the_work_even_in_a_long_call():

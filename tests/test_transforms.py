@@ -1,5 +1,7 @@
 """Known warps, applied to arrays and points and compared with scipy and scikit-image."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -114,6 +116,12 @@ def test_nan_and_infinity_move_without_spreading():
     moved = known(shifts((2.1, 0.1), (-3.1, 0.1))).apply(stack)
     assert np.argwhere(~np.isfinite(moved)).tolist() == [[0, 12, 10], [1, 17, 20]]
     assert (moved[0, :2] == 0).all() and np.nanmax(np.abs(moved[0, 2:] - 1)) < 1e-3
+
+
+@pytest.mark.parametrize(("fill", "expected"), [(9, 9), (-1, 0), (np.nan, 0)])
+def test_the_alignments_fill_is_used_where_it_fits_but_never_for_labels(fill, expected):
+    transforms, ones = replace(known(shifts((2.5, 0))), fill=fill), np.ones((1, *SHAPE), np.uint8)
+    assert transforms.apply(ones)[0, 0, 0] == expected and transforms.apply(ones, order=0)[0, 0, 0] == 0
 
 
 def test_a_flat_alignment_moves_colours_channels_and_planes():

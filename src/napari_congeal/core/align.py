@@ -101,6 +101,8 @@ def align_steps(
     known = [each.name for each in fields(Settings)]
     if unknown := set(settings) - set(known):
         raise TypeError(f"There is no setting {unknown.pop()!r}. Choose from {', '.join(known)}.")
+    if isinstance(lam, str):
+        raise TypeError(f"lam (λ) must be a number, not {lam!r}. Leave it out to have it chosen.")
     settings |= {"lam": lam} | ({} if transform is None else {"transform": transform})
     stack = as_array(stack)
     if reference is not None:
@@ -195,8 +197,6 @@ def _check(stack: Stack, settings: Settings, reference: Alignment | None) -> Non
 def _solve(
     stack: Stack, settings: Settings, reference: Alignment | None, calibration: Calibration
 ) -> Generator[Progress, None, Alignment]:
-    if reference is not None:
-        stack = stack.in_units(reference.units)
     solution = yield from solve(stack, settings, reference.solution if reference else None)
     same = reference.grid if reference else Grid(stack.shape)
     grid = same if settings.canvas == "same" else canvas_of(settings.canvas, solution.warps, stack.sizes)

@@ -12,14 +12,18 @@ from .stack import Block
 from .warps import Warps
 
 
+def holds(dtype: np.dtype, fill: float) -> bool:
+    low, high = _range(dtype)
+    if dtype.kind == "f":
+        return low <= fill <= high or not np.isfinite(fill)
+    return low <= fill <= high and fill % 1 == 0
+
+
 def check_fill(fill: Any, dtype: np.dtype) -> None:
     """Refuse a fill value that the dtype cannot hold."""
     if not isinstance(fill, int | float | np.number):
         raise TypeError(f"fill must be a number, not {fill!r}.")
-    low, high = _range(dtype)
-    if (dtype.kind != "f" and not float(fill).is_integer()) or (
-        np.isfinite(fill) and not low <= fill <= high
-    ):
+    if not holds(dtype, float(fill)):
         raise ValueError(
             f"{dtype.name} cannot hold fill={fill}. Choose another, or convert the stack to float."
         )

@@ -2,11 +2,12 @@
 
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -89,16 +90,37 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(THREADS, thread_name_prefix="congeal")
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+class _SerialBlas:
+    """Holds BLAS to one thread from the first job's start to the last one's end."""
+
+    def __init__(self) -> None:
+        self.lock, self.jobs = threading.RLock(), 0
+
+    @cached_property
+    def libraries(self) -> ThreadpoolController:
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.jobs:
+                self.limit = self.libraries.limit(limits=1)
+            self.jobs += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.jobs -= 1
+            if not self.jobs:
+                self.limit.restore_original_limits()
+
+
+_SERIAL_BLAS = _SerialBlas()
 
 
 def _on_threads(fn: Callable[..., T], calls: list[tuple[Any, ...]], take: Callable[[T], None]) -> Steps[None]:
     """Hand each result to `take`, in order, with few calls ahead of it, so that memory stays bounded."""
     futures = (_pool(os.getpid()).submit(fn, *arguments) for arguments in calls)
     pending: deque[Future[T]] = deque()
-    with _blas().limit(limits=1):
+    with _SERIAL_BLAS:
         try:
             for done in range(len(calls)):
                 pending.extend(islice(futures, 2 * THREADS - len(pending)))

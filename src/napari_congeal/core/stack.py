@@ -105,7 +105,7 @@ class Stack:
         count = self.layout.size("C") * self.layout.size("S")
         if channels is None:
             channels = [c for c in range(count) if not (self._rgba and c % 4 == 3)]
-        if not len(channels) or not all(c in range(count) for c in channels):
+        if not len(channels) or not all(isinstance(c, int | np.integer) and 0 <= c < count for c in channels):
             raise ValueError(f"channels must be chosen from 0 to {count - 1}, not {channels}.")
         return np.arange(self.channels).reshape(count, -1)[sorted(set(channels))].ravel().tolist()
 
@@ -117,7 +117,8 @@ class Stack:
         """All images in order or, with `limit`, about that many, spread evenly from first to last."""
         wanted = min(self.count, limit or self.count)
         fewest = 2 if wanted == self.count else 32  # a sample needs many short runs to stand for the stack
-        number = min(wanted, max(fewest, math.ceil(wanted / max(1, BLOCK_PIXELS // self.layout.image_size))))
+        pairs = math.ceil(wanted / max(1, BLOCK_PIXELS // self.layout.image_size) / 2)
+        number = min(wanted, max(fewest, 2 * pairs))  # an odd block would leave threads idle
         edges = np.arange(number + 1) * wanted // number
         gaps = np.linspace(0, self.count - wanted, number).round().astype(int)
         return self._blocks(list(map(range, edges[:-1] + gaps, edges[1:] + gaps)), self.units)

@@ -12,7 +12,7 @@ from .assemble import assemble
 from .atomic import atomic
 from .grid import Grid
 from .layout import Layout
-from .moving import Mover, check_fill
+from .moving import Mover, check_fill, holds
 from .parallel import Steps, drain
 from .source import as_array
 from .stack import Stack
@@ -100,7 +100,7 @@ class Transforms:
             order: 3 for cubic, 1 for linear, or 0 for the nearest pixel, which keeps labels exact.
             axes: The axes of `other`. By default those of the aligned stack, with or without its channels.
             inverse: Go from the aligned frame back to each image.
-            fill: The value of uncovered pixels. By default 0 for order 0, and else the alignment's.
+            fill: The value of uncovered pixels. By default the alignment's if it fits, and 0 for order 0.
 
         Returns:
             The moved stack, with the axes and dtype of `other`.
@@ -134,7 +134,7 @@ class Transforms:
                 f"as {stack.axes}. Give images of that size, or check the axes."
             )
         if fill is None:  # NaN, say, suits the aligned floats but not the integers that go with them
-            fill = self.fill if order and (stack.dtype.kind == "f" or np.isfinite(self.fill)) else 0
+            fill = self.fill if order and holds(stack.dtype, self.fill) else 0
         check_fill(fill, stack.dtype)
         mover = Mover(self.warps, self.grid, own, order, fill, inverse)
 
