@@ -72,13 +72,12 @@ class _Survey:
 
 def _within(steps: Steps[Any], number: int, start: float, size: float) -> Steps[Any]:
     """Report `steps` as part `number` of parts of equal `size`, of which the first begins at `start`."""
-    try:
-        while True:
-            yield start + size * (number + next(steps))
-    except StopIteration as stop:
-        return stop.value
-    finally:
-        steps.close()
+    return parallel.relay(steps, lambda fraction: start + size * (number + fraction))
+
+
+def _distinct(block: Block) -> list[np.ndarray]:
+    """Each channel's values, or enough of them to show that there are too many to be levels."""
+    return [np.unique(each[np.isfinite(each)])[: MOST_LEVELS + 1] for each in block.read().swapaxes(0, 1)]
 
 
 class Templates:
@@ -207,7 +206,7 @@ class Templates:
         stack, pixels = self.stack, math.prod(self._shape)
         survey = _Survey(self.solution, self.grid, pixels, components_for(stack.count, pixels))
         if self.density == "histogram":
-            levels = self._levels()
+            levels = yield from self._levels()
             survey = replace(survey, levels=levels, components=min(stack.count, max(map(len, levels))))
         groups = [list(group) for _, group in groupby(stack.blocks(), lambda block: block.index[0] // GROUP)]
         # Resampling is the dearest step, so keep its result where that takes no more room than the input.
@@ -224,12 +223,10 @@ class Templates:
         sigma = self._sigma or max(noise, min(PAPER_SIGMA - 2 * noise, 0.15 * summary.deviation()))
         return {"survey": survey, "summary": summary, "sigma": float(sigma), "kept": kept}
 
-    def _levels(self) -> list[np.ndarray]:
+    def _levels(self) -> Steps[list[np.ndarray]]:
         """Each channel's distinct values in a sample of the images, or even steps if there are many."""
-        found = [np.empty(0, np.float32)] * self.stack.channels
-        for block in self.stack.blocks(32):
-            for c, values in enumerate(block.read().swapaxes(0, 1)):
-                found[c] = np.union1d(found[c], values[np.isfinite(values)])[: MOST_LEVELS + 1]
+        parts = yield from parallel.relay(run(self.stack, _distinct, self.stack.blocks(32)), lambda _: 0.0)
+        found = [np.unique(np.concatenate(channel)) for channel in zip(*parts, strict=True)]
         return [
             (levels - low) / span if 0 < len(levels) <= MOST_LEVELS else np.linspace(0, 1, MOST_LEVELS)
             for levels, low, span in zip(found, self.solution.low, self.solution.span, strict=True)
