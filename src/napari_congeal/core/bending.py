@@ -14,6 +14,8 @@ from .warps import Warps
 
 _LEAST_AREA = 0.2  # of a cell's own, so that no warp comes near folding
 _MOST_KNOTS = 1000
+_SOFTEST = 10.0
+TENSION = 3
 
 
 def knot_grids(shape: tuple[int, ...], spacing: np.ndarray, lattice: Grid) -> list[Grid]:
@@ -64,7 +66,10 @@ def reframed(warps: Warps, frame: Warps) -> Warps:
     if not warps.spline:
         return Warps(matrices)
     old = warps.spline.knots
-    knots = replace(old, origin=tuple(old.origin + (frame.matrices[0] @ old.corners().mean(0) - old.corners().mean(0))[:3]))
+    knots = replace(
+        old,
+        origin=tuple(old.origin + (frame.matrices[0] @ old.corners().mean(0) - old.corners().mean(0))[:3]),
+    )
     grid = _inside(knots, 2)
     points = grid.points()[:, :3]
     before = frame.to_aligned(np.zeros(len(points), int), points)
@@ -99,7 +104,9 @@ class Bending:
     def _numbers(self) -> np.ndarray:
         """The row of each (component, knot). The longest axis runs slowest, for the narrowest band."""
         order = np.argsort(self.knots.shape, kind="stable")[::-1]
-        rows = np.arange(np.prod(self.knots.shape) * len(self._axes)).reshape(*np.take(self.knots.shape, order), -1)
+        rows = np.arange(np.prod(self.knots.shape) * len(self._axes)).reshape(
+            *np.take(self.knots.shape, order), -1
+        )
         return rows.transpose(3, *np.argsort(order))
 
     @cached_property
@@ -108,9 +115,23 @@ class Bending:
         cell = self.knots.step * self.spacing
         terms = []
         for a, b in product(self._axes, repeat=2):
-            steps = [np.diff(np.eye(n), int(k == a) + int(k == b), axis=0) for k, n in enumerate(self.knots.shape)]
-            terms.append(reduce(sparse.kron, [sparse.csr_array(s.T @ s) for s in steps]) / (cell[a] * cell[b]) ** 2)
-        energy = sparse.kron(np.diag(self.spacing[self._axes] ** 2), sum(terms) * cell[self._axes].prod())
+            steps = [
+                np.diff(np.eye(n), int(k == a) + int(k == b), axis=0) for k, n in enumerate(self.knots.shape)
+            ]
+            terms.append(
+                reduce(sparse.kron, [sparse.csr_array(s.T @ s) for s in steps]) / (cell[a] * cell[b]) ** 2
+            )
+        side = max(cell * (np.array(self.knots.shape) - 3))
+        for a in self._axes:  # a little tension, so that even strain is not free
+            steps = [np.diff(np.eye(n), int(k == a), axis=0) for k, n in enumerate(self.knots.shape)]
+            terms.append(
+                reduce(sparse.kron, [sparse.csr_array(s.T @ s) for s in steps])
+                / (cell[a] * side / TENSION) ** 2
+            )
+        energy = sparse.kron(
+            np.diag(self.spacing[self._axes] ** 2),
+            sum(terms) * cell[self._axes].prod() / side ** (len(self._axes) - 2),
+        )
         order = np.argsort(self._numbers, axis=None)
         return sparse.csr_array(energy)[order][:, order]
 
@@ -118,10 +139,18 @@ class Bending:
     def _band(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which sums of `step` lie in the lower band, where in it they go, and R in the same storage."""
         offsets = np.ix_(*(np.arange(-3, 4) if n > 1 else [0] for n in self.knots.shape))
-        at = [np.arange(n).reshape([-1 if k == 2 * a else 1 for k in range(6)]) for a, n in enumerate(self.knots.shape)]
-        to = [i + o.reshape([-1 if k == 2 * a + 1 else 1 for k in range(6)]) for a, (i, o) in enumerate(zip(at, offsets, strict=True))]
+        at = [
+            np.arange(n).reshape([-1 if k == 2 * a else 1 for k in range(6)])
+            for a, n in enumerate(self.knots.shape)
+        ]
+        to = [
+            i + o.reshape([-1 if k == 2 * a + 1 else 1 for k in range(6)])
+            for a, (i, o) in enumerate(zip(at, offsets, strict=True))
+        ]
         padded = np.pad(self._numbers, [(0, 0), *[(3, 3)] * 3], constant_values=-1)
-        columns, rows = np.broadcast_arrays(self._numbers[:, None, *at], padded[None, :, *(i + 3 for i in to)])
+        columns, rows = np.broadcast_arrays(
+            self._numbers[:, None, *at], padded[None, :, *(i + 3 for i in to)]
+        )
         taken, size = np.flatnonzero(rows >= columns), self._numbers.size
         rows, columns = rows.ravel()[taken], columns.ravel()[taken]
         band = np.zeros((size, (rows - columns).max() + 1))
@@ -133,14 +162,27 @@ class Bending:
         axes, (taken, places, energy) = self._axes, self._band
         bases = warps.spline.bases(tiles)
         # The basis is separable, so the Hessian's band is three small products of the tiles' tensors.
-        windows = [np.lib.stride_tricks.sliding_window_view(np.pad(b, ((0, 0), (3, 3))), 7, 1) if b.shape[1] > 1 else b[..., None] for b in bases]
+        windows = [
+            np.lib.stride_tricks.sliding_window_view(np.pad(b, ((0, 0), (3, 3))), 7, 1)
+            if b.shape[1] > 1
+            else b[..., None]
+            for b in bases
+        ]
         pairs = [(b[..., None] * near).reshape(len(b), -1).T for b, near in zip(bases, windows, strict=True)]
-        tensor = np.moveaxis(tensor[:, :, axes[:, None], axes], 1, -1).reshape(len(warps), len(axes), len(axes), *tiles.shape)
-        pulls = separable(force.swapaxes(1, 2)[:, axes].reshape(len(warps), -1, *tiles.shape), [b.T for b in bases])
+        tensor = np.moveaxis(tensor[:, :, axes[:, None], axes], 1, -1).reshape(
+            len(warps), len(axes), len(axes), *tiles.shape
+        )
+        pulls = separable(
+            force.swapaxes(1, 2)[:, axes].reshape(len(warps), -1, *tiles.shape), [b.T for b in bases]
+        )
 
         order, cell = np.argsort(self._numbers, axis=None), min(self.knots.step[1:])
         probes = np.random.default_rng(0).choice([-1.0, 1.0], (len(order), 4))
-        change, error, evidence = np.zeros_like(warps.spline.coefficients), np.zeros(len(warps)), np.zeros((len(warps), 2))
+        change, error, evidence = (
+            np.zeros_like(warps.spline.coefficients),
+            np.zeros(len(warps)),
+            np.zeros((len(warps), 2)),
+        )
         for i, now in enumerate(warps.spline.coefficients[:, axes].reshape(len(warps), -1)[:, order]):
             band = energy * self.stiffness
             band.flat[places] += separable(tensor[i], pairs).ravel()[taken]
@@ -149,15 +191,21 @@ class Bending:
             solved = linalg.solveh_banded(band.T, right, overwrite_ab=True, lower=True, check_finite=False)
             change[i, axes] = solved[self._numbers, 0]
             # Random probes give traces: here, of how many parameters the data and not the prior decide.
-            held = (probes * (self.stiffness * (self._energy @ solved[:, 1:]) + damping * solved[:, 1:])).sum(0).mean()
+            held = (
+                (probes * (self.stiffness * (self._energy @ solved[:, 1:]) + damping * solved[:, 1:]))
+                .sum(0)
+                .mean()
+            )
             after = now + solved[:, 0]
-            evidence[i] = len(order) - held - len(axes) * (len(axes) + 1), after @ (self._energy @ after)
-            spread = [separable(p[self._numbers], bases) for p in (probes[:, 0], solved[:, 1])]
-            error[i] = np.sqrt(abs((spread[0] * spread[1]).sum(0).mean()))
+            evidence[i] = len(order) - held - len(axes), after @ (self._energy @ after)
+            # The variance of a tile's shift, averaged with its information as the weight, is that count over it.
+            error[i] = np.sqrt(len(axes) * max(len(order) - held, 1) / (np.trace(tensor[i]).sum() + 1e-9))
         change /= np.maximum(1, np.linalg.norm(change, axis=1, keepdims=True) / (cell / 4))
         spline = _unfolded(warps.spline.coefficients, Spline(warps.spline.coefficients + change, self.knots))
         shifts = separable(spline.coefficients - warps.spline.coefficients, bases)
-        return Step(Warps(warps.matrices, spline), shifts.reshape(len(warps), 3, -1).swapaxes(1, 2), error, evidence)
+        return Step(
+            Warps(warps.matrices, spline), shifts.reshape(len(warps), 3, -1).swapaxes(1, 2), error, evidence
+        )
 
     def centred(self, warps: Warps, weights: np.ndarray) -> Warps:
         assert warps.spline
@@ -170,7 +218,7 @@ class Bending:
         if self.chosen:
             return self
         best = np.clip(max(decided, 0.1) / (bending + 1e-30), self.stiffness / 10, self.stiffness * 10)
-        return replace(self, stiffness=float(min(best, 1e10)))
+        return replace(self, stiffness=float(np.clip(best, _SOFTEST, 1e10)))
 
     def like(self, other: "Bending") -> bool:
         return abs(np.log(self.stiffness / other.stiffness)) < 0.3

@@ -11,7 +11,9 @@ from .grid import Grid
 
 _DERIVATIVE = np.array([-1, 9, -45, 0, 45, -9, 1]) / 60
 # From undoing the blur of the sampler's B-spline, for clean data, to smoothing much further, for noisy data.
-_FILTERS = [np.array([-a, 1 + 2 * a, -a]) for a in (0.5, 0.25, 0.0)] + [gaussian(s) for s in (0.6, 0.9, 1.3, 1.9, 2.8)]
+_FILTERS = [np.array([-a, 1 + 2 * a, -a]) for a in (0.25, 0.0)]
+_FILTERS += [np.convolve([-a, 1 + 2 * a, -a], [0.25, 0.5, 0.25]) for a in (0.8, 0.5, 0.25)]
+_FILTERS += [gaussian(sigma) for sigma in (0.6, 0.9, 1.3, 1.9, 2.8, 4)]
 _PATCH = 48
 
 
@@ -21,10 +23,10 @@ def _response(taps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
     return waves.real + waves.imag
 
 
-def _best_filter(mean: np.ndarray, noise: float) -> tuple[np.ndarray, float, float]:
+def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndarray, float, float]:
     """The in-plane filter that gives the most informative gradient G of a noisy mean (Z, Y, X).
 
-    `noise` is the mean's noise variance. Also returned: the scale that makes Σ G² equal Σ G · (the true
+    `single` and `noise` are the variances of an image and of the mean. Also returned: the scale that makes Σ G² equal Σ G · (the true
     gradient), so that steps have the right length, and the noise power that G meets, per unit variance.
     """
     height, width = (min(_PATCH, size) for size in mean.shape[1:])
@@ -39,39 +41,77 @@ def _best_filter(mean: np.ndarray, noise: float) -> tuple[np.ndarray, float, flo
     ky, kx = (2 * np.pi * fft.fftfreq(size) for size in (height, width))
     colour = np.outer(*(_response(np.array([1, 4, 1]) / 6, k) ** 2 for k in (ky, kx)))
     colour /= colour.mean()
+    # Shot noise is louder where the scene is bright. The top of the spectrum shows how loud it is here.
+    top = np.ix_(np.abs(ky) > 1.8, np.abs(kx) > 1.8)
+    louder = np.clip(power[top].sum() / (noise * colour[top].sum() + 1e-30), 1, 10)
+    single, noise = single * louder, noise * louder
     dy, dx = _response(_DERIVATIVE, ky), _response(_DERIVATIVE, kx)
     fy, fx = (np.array([_response(taps, k) for taps in _FILTERS]) for k in (ky, kx))
     energy = np.add.outer(dy**2, dx**2) * power + 1e-30
     signal = ((fy @ (np.add.outer(dy * ky, dx * kx) * (power - noise * colour))) * fx).sum(1)
     total, variance = (((fy**2 @ e) * fx**2).sum(1) for e in (energy, energy * colour))
-    best = np.argmax(signal / np.sqrt(variance))
+    # Detail near the Nyquist frequency aliases, in the camera and in the sampler, and so shifts falsely.
+    ay, ax = (np.abs(d) * (np.abs(k) / (2 * np.pi - np.abs(k))) ** 4 for d, k in ((dy, ky), (dx, kx)))
+    bias = ((fy @ (np.add.outer(ay, ax) * (power - noise * colour))) * fx).sum(1)
+    best = np.argmin(
+        (2 * single * variance * power.size / mean.size + 2 * bias**2) / np.maximum(signal, 1e-15) ** 2
+    )
     return _FILTERS[best], float(np.clip(signal[best] / total[best], 0.5, 4)), variance[best] / total[best]
 
 
 @dataclass(frozen=True, eq=False)
 class Consensus:
     density: Density
-    guide: np.ndarray  # (C, Z, Y, X, 4): the gradient along z, y and x, then the mean; NaN if under two saw it
+    guide: np.ndarray  # (C, Z, Y, X, 4): the gradient along z, y and x, then the mean; NaN where unseen
     tile: tuple[int, ...]  # the box of samples over which a warp is taken to be one shift
     share: np.ndarray  # (C, tiles): the part that one image has in the mean
     colour: np.ndarray  # (C,): the noise power that the gradient meets, per unit of residual variance
+    variance: np.ndarray  # (C,): of a typical image about the mean
+    noise: np.ndarray  # (C,): the variance that the camera's noise leaves at this level, in the input's units
+    stripes: tuple[int, ...]  # the axes that the camera's stripes run along
 
     @classmethod
-    def of(cls, density: Density, variance: np.ndarray, tile: int) -> "Consensus":
+    def of(
+        cls,
+        density: Density,
+        variance: np.ndarray,
+        noise: np.ndarray,
+        tile: int,
+        stripes: tuple[int, ...] = (),
+    ) -> "Consensus":
         """Summarise a full density. `variance` is that of one image about the mean, for each channel."""
-        count, mean = density.totals()
+        count, mean = density.centre()
         grid = density.grid
         box = tuple(min(tile, max(1, size // 4)) for size in grid.shape)
-        middles = np.ix_(*(np.minimum(np.arange(0, n, t) + t // 2, n - 1) for n, t in zip(grid.shape, box, strict=True)))
-        counts = np.maximum(count[:, *middles].reshape(len(count), -1), 1.5)
+        middles = np.ix_(
+            *(np.minimum(np.arange(0, n, t) + t // 2, n - 1) for n, t in zip(grid.shape, box, strict=True))
+        )
+        counts = np.maximum(count[:, *middles].reshape(len(count), -1), 1e-6)
         guide, colour = np.zeros((*mean.shape, 4), np.float32), np.ones(len(mean))
         for c, image in enumerate(fill(mean) if has_gaps(mean) else mean):
-            taps, scale, colour[c] = _best_filter(image, variance[c] / counts[c].mean())
+            taps, scale, colour[c] = _best_filter(image, variance[c], variance[c] / max(counts[c].mean(), 1))
             image = correlate(correlate(image, taps, 1), taps, 2)
             for axis in np.flatnonzero(np.array(grid.shape) > 1):
                 guide[c, ..., axis] = correlate(image, _DERIVATIVE * scale / grid.step[axis], axis)
-        guide[..., 3] = np.where(count > 1.02, mean, np.nan)
-        return cls(density, guide, box, 1 / counts, colour)
+        for axis in stripes:  # what is left of the camera's stripes then cannot steer
+            seen = np.minimum(count, np.median(count))[..., None]
+            guide -= (guide * seen).sum(axis - 1, keepdims=True) / (seen.sum(axis - 1, keepdims=True) + 1e-9)
+        guide[..., 3] = mean
+        return cls(density, guide, box, 1 / counts, colour, variance, noise, stripes)
+
+    def without_stripes(self, patterns: np.ndarray) -> np.ndarray:
+        """The patterns, less whatever part of their residual is constant along a stripe."""
+        for axis in self.stripes:
+            residual = patterns - self.mean
+            squares = residual**2
+            usual = np.nanmedian(squares[..., ::3, ::3], (2, 3, 4), keepdims=True) + np.float32(1e-12)
+            weight = 1 / (1 + squares / (12 * usual)) ** 2
+            total, count = (np.nansum(values, axis, keepdims=True) for values in (weight * residual, weight))
+            level = total.sum((2, 3, 4), keepdims=True) / (
+                count.sum((2, 3, 4), keepdims=True) + 1
+            )  # is background
+            patterns = patterns - (total - level * count) / (count + 1)
+        return patterns
 
     @property
     def grid(self) -> Grid:

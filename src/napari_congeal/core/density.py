@@ -1,5 +1,6 @@
 """The per-pixel Parzen density of the aligned images, as a sum that each image adds to."""
 
+import math
 import threading
 from dataclasses import dataclass, field, replace
 
@@ -22,7 +23,9 @@ def _place(value: float, first: float, width: float, bins: int) -> float:
 
 
 @jit
-def _bin(values: np.ndarray, first: float, width: float, bins: int, value: np.ndarray, place: np.ndarray) -> None:
+def _bin(
+    values: np.ndarray, first: float, width: float, bins: int, value: np.ndarray, place: np.ndarray
+) -> None:
     for j in range(len(values)):
         t = values[j]
         value[j] = min(max(t, np.float32(-_LIMIT)), np.float32(_LIMIT)) if t == t else np.float32(0)
@@ -55,7 +58,7 @@ def _add(
 
 @jit
 def _read(
-    table: np.ndarray, images: np.ndarray, first: float, width: float, floor: float, shift: np.ndarray,
+    table: np.ndarray, images: np.ndarray, first: float, width: float, floor: np.ndarray, shift: np.ndarray,
     mass: np.ndarray, value: np.ndarray, place: np.ndarray, moment: np.ndarray,
 ) -> None:  # fmt: skip
     channels, tiles, bins = table.shape[:3]
@@ -65,6 +68,7 @@ def _read(
             for i in range(len(images)):
                 values, near, pull = images[i, channel, part], mass[i, channel, part], shift[i, channel, part]
                 _bin(values, first, width, bins, value, place)
+                own = floor[i]
                 for j in range(len(values)):
                     near[j], moment[j] = 0, 0
                 for b in range(bins):
@@ -74,20 +78,60 @@ def _read(
                         near[j] += share * np.float32(counts[j])
                         moment[j] += share * np.float32(sums[j])
                 for j in range(len(values)):
-                    pull[j] = (value[j] * near[j] - moment[j]) / (near[j] + floor)
+                    pull[j] = (value[j] * near[j] - moment[j]) / (near[j] + own)
 
 
 @jit
 def _leave_out(
-    mass: np.ndarray, images: np.ndarray, own: np.ndarray, weights: np.ndarray, first: float, width: float, bins: int
+    mass: np.ndarray,
+    images: np.ndarray,
+    own: np.ndarray,
+    weights: np.ndarray,
+    first: float,
+    width: float,
+    bins: int,
 ) -> None:
     for i in range(len(mass)):
         weight = np.float32(weights[i])
         for j in range(mass.shape[1]):
             here, there = _place(images[i, j], first, width, bins), _place(own[i, j], first, width, bins)
             below = np.floor(here)
-            overlap = _share(here, below) * _share(there, below) + (here - below) * _share(there, below + np.float32(1))
+            overlap = _share(here, below) * _share(there, below) + (here - below) * _share(
+                there, below + np.float32(1)
+            )
             mass[i, j] = max(mass[i, j] - weight * overlap, np.float32(0))
+
+
+@jit
+def _centre(
+    table: np.ndarray,
+    reach: float,
+    count: np.ndarray,
+    typical: np.ndarray,
+    weight: np.ndarray,
+    total: np.ndarray,
+) -> None:
+    channels, tiles, bins = table.shape[:3]
+    for channel in range(channels):
+        for tile in range(tiles):
+            centre, seen = typical[channel, tile], count[channel, tile]
+            for j in range(_TILE):
+                centre[j] = 0
+            for turn in range(4 if bins > 3 else 1):  # the plain mean, then reweighted means about the last
+                narrow = np.float32(turn > 0) / reach
+                for j in range(_TILE):
+                    weight[j], total[j] = 0, 0
+                for b in range(bins):
+                    counts, sums = table[channel, tile, b, 0], table[channel, tile, b, 1]
+                    for j in range(_TILE):
+                        n, s = np.float32(counts[j]), np.float32(sums[j])
+                        far = (s / (n + np.float32(1e-3)) - centre[j]) * narrow
+                        say = np.float32(1) / (np.float32(1) + (far * far) * (far * far))
+                        weight[j] += say * n
+                        total[j] += say * s
+                for j in range(_TILE):
+                    centre[j] = total[j] / weight[j]
+                    seen[j] = seen[j] if turn else weight[j] * np.float32(1 / _UNIT)
 
 
 @dataclass(eq=False)
@@ -139,25 +183,36 @@ class Density:
             with lock:
                 _add(self.table, flat, scaled, *self._scale, begin, end, *scratch)
 
-    def read(self, images: np.ndarray, floor: float = 0.05) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, images: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each value t's distance t − m from its mean-shift point, and the weight of the values near it.
 
-        `floor` is a weight of values just like t, so that a value far from all others is pulled nowhere.
+        `floor` (B,) is a weight of values just like t, so that a value far from all others is pulled nowhere.
         """
         flat = images.reshape(*images.shape[:2], -1)
         shift, mass = np.empty_like(flat), np.empty_like(flat)
-        _read(self.table, flat, *self._scale, np.float32(floor), shift, mass, *np.empty((3, _TILE), np.float32))
+        _read(
+            self.table,
+            flat,
+            *self._scale,
+            floor.astype(np.float32),
+            shift,
+            mass,
+            *np.empty((3, _TILE), np.float32),
+        )
         return shift.reshape(images.shape), mass.reshape(images.shape)
 
     def mass(self, images: np.ndarray, own: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The weight of the values near each value, leaving out `own`, which was added with `weights`."""
-        mass = self.read(images)[1]
+        mass = self.read(images, weights)[1]
         _leave_out(*(a.reshape(len(a), -1) for a in (mass, images, own)), weights, *self._scale, self.bins)
         return mass
 
-    def totals(self) -> tuple[np.ndarray, np.ndarray]:
-        """The weight of the images that saw each pixel, and their mean or NaN, each (C, *grid.shape)."""
-        sums = self.table.sum(2, np.int32).transpose(2, 0, 1, 3).astype(np.float32, order="C")
-        count, total = sums.reshape(2, self.channels, -1)[..., : np.prod(self.grid.shape)].reshape(2, -1, *self.grid.shape)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            return count / np.float32(_UNIT), total / count
+    def centre(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weight of the images that saw each pixel, and their typical value or NaN, each (C, *grid.shape).
+
+        The typical value is the mean, but for values a few kernel widths from the bulk, which hardly count.
+        """
+        out = np.empty((2, self.channels, self.table.shape[1], _TILE), np.float32)
+        _centre(self.table, np.float32(1.5 * self.width), *out, *np.empty((2, _TILE), np.float32))
+        count, typical = out.reshape(2, self.channels, -1)[..., : math.prod(self.grid.shape)]
+        return count.reshape(-1, *self.grid.shape), typical.reshape(-1, *self.grid.shape)

@@ -71,7 +71,10 @@ class Linear:
 
     def moved(self, warps: Warps, amounts: np.ndarray) -> Warps:
         """The warps after going `amounts` (..., P) along the generators."""
-        return Warps(warps.matrices @ expm(np.tensordot(amounts, self.generators, 1)), warps.spline)
+        matrices = warps.matrices @ expm(np.tensordot(amounts, self.generators, 1))
+        # An image that matches nothing is pushed about at random. This only keeps its numbers finite.
+        sound = (np.abs(matrices[:, :3, :3]).max((1, 2)) < 100) & (np.linalg.det(matrices) > 1e-3)
+        return Warps(np.where(sound[:, None, None], matrices, warps.matrices), warps.spline)
 
     def jacobian(self, tiles: Grid) -> np.ndarray:
         """(tiles, 3, P): how each parameter shifts each tile."""
@@ -85,7 +88,8 @@ class Linear:
         reach = 2 * max(tiles.step) / 8
         covariance = np.linalg.inv(hessian + np.eye(flat.shape[1]) / (4 * max(reach, 1)) ** 2)
         amounts = (covariance @ (force.reshape(len(warps), -1) @ flat)[..., None])[..., 0]
-        amounts /= np.maximum(1, np.linalg.norm(amounts, axis=1, keepdims=True) / (4 * reach))
+        longest = min(max(tiles.step), max(np.multiply(tiles.shape, tiles.step)) / 10)
+        amounts /= np.maximum(1, np.linalg.norm(amounts, axis=1, keepdims=True) / longest)
         error = np.sqrt(np.trace(covariance, axis1=1, axis2=2))
         shifts = (amounts @ flat.T).reshape(force.shape)
         return Step(self.moved(warps, amounts), shifts, error, np.zeros((len(warps), 2)))

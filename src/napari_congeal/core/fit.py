@@ -18,7 +18,11 @@ def _level(images: np.ndarray, scale: np.ndarray, forms: np.ndarray) -> None:
             q, gain = forms[i, c], np.float32(scale[i, c])
             for z in range(images.shape[2]):
                 for y in range(images.shape[3]):
-                    level = q[3, 3] + z * (2 * q[0, 3] + z * q[0, 0] + 2 * y * q[0, 1]) + y * (2 * q[1, 3] + y * q[1, 1])
+                    level = (
+                        q[3, 3]
+                        + z * (2 * q[0, 3] + z * q[0, 0] + 2 * y * q[0, 1])
+                        + y * (2 * q[1, 3] + y * q[1, 1])
+                    )
                     offset, slope = np.float32(level), np.float32(2 * (q[2, 3] + z * q[0, 2] + y * q[1, 2]))
                     curve, row = np.float32(q[2, 2]), images[i, c, z, y]
                     for j in range(len(row)):
@@ -43,7 +47,9 @@ class Fit:
 
     @classmethod
     def join(cls, parts: list["Fit"]) -> "Fit":
-        arrays = (np.concatenate([getattr(p, name) for p in parts]) for name in ("gain", "background", "weight"))
+        arrays = (
+            np.concatenate([getattr(p, name) for p in parts]) for name in ("gain", "background", "weight")
+        )
         return cls(Warps.join([part.warps for part in parts]), *arrays)
 
     def __len__(self) -> int:

@@ -1,32 +1,27 @@
 """Aligning images to a frozen consensus: an earlier result's, or that of a long stack's key images."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from .bending import Bending
+from .camera import Camera
 from .consensus import Consensus
 from .density import Density
 from .ensemble import descend, tile_side
-from .families import Linear
 from .fit import Fit
 from .gauss_newton import Report
-from .grid import Grid
-from .locate import Target, features
-from .pyramid import read, reduce
+from .locate import FOUND, SURE, Target, features
+from .parallel import Steps, run
+from .pyramid import reduce, reduced
 from .resample import Sampler
 from .schedule import Schedule, Stage
 from .search import search
 from .solution import Reference
-from .stack import Block
+from .stack import BLOCK_PIXELS, Block, Stack
 from .warps import Warps
-
-
-def _frozen(mean: np.ndarray, grid: Grid, sigma: float, bins: int) -> Density:
-    density = Density.around(grid, mean.shape[1], sigma, bins)
-    density.add(mean, np.ones(1))
-    density.table *= 32  # as if many images agreed
-    return density
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,53 +30,102 @@ class Course:
 
     schedule: Schedule
     target: Target
-    density: Density  # for the coordinate search
+    enough: float  # the score from which the search over all shifts is believed
     stages: list[tuple[Stage, Consensus]]
-    use: np.ndarray
+    camera: Camera
     pattern: np.ndarray | None
 
     @classmethod
     def to(
-        cls, reference: Reference, schedule: Schedule, use: np.ndarray, pattern: np.ndarray | None, last: Consensus | None = None
+        cls,
+        reference: Reference,
+        schedule: Schedule,
+        camera: Camera,
+        pattern: np.ndarray | None,
+        last: Consensus | None = None,
     ) -> "Course":
         """Coarse levels are made from the reference's mean. `last` is the finest consensus, if it is at hand."""
         grids = [reference.lattice.binned(tuple(map(int, level.step))) for level in schedule.levels]
         means = reduce(reference.mean[None], grids)
         shape, grid = schedule.levels[schedule.located].shape, grids[schedule.located]
         origin = (np.array(grid.origin) - schedule.levels[schedule.located].origin) / grid.step
-        target = Target.of(features(means[schedule.located][:, use > 0]), origin, shape)
+        target = Target.of(features(means[schedule.located], camera.use, camera.stripes), origin, shape)
         means[1:] = [Sampler.of(m, smooth=True)(np.eye(4)[None], m.shape[2:]) for m in means[1:]]
+        wanted = schedule.stages(reference.lattice, reference.stiffness)
         stages = []
-        for stage in schedule.linear + schedule.bending(reference.lattice, reference.stiffness):
-            density = _frozen(means[stage.level], grids[stage.level], 10, 2)
-            tile = stage.tile or tile_side(schedule.levels[stage.level])
-            stages.append((stage, Consensus.of(density, reference.variance * (stage.level == 0), tile)))
+        for stage in [Stage(schedule.searched, schedule.family)] * (
+            schedule.searched > schedule.located
+        ) + wanted:
+            pixels = schedule.levels[stage.level]
+            density = Density.around(grids[stage.level], len(camera.use), 0.2, 4)
+            density.add(means[stage.level], np.ones(1))
+            density.table *= 32  # as if many images agreed
+            noise = camera.noise_at(pixels) * camera.span**2
+            stages.append(
+                (
+                    stage,
+                    Consensus.of(
+                        density,
+                        camera.carried(reference.variance, schedule.levels[0], pixels),
+                        noise,
+                        stage.tile or tile_side(pixels),
+                        camera.stripes,
+                    ),
+                )
+            )
         stages[-1] = stages[-1][0], last or stages[-1][1]
-        sigma = 2 * np.sqrt(reference.variance.max())
-        return cls(schedule, target, _frozen(means[schedule.searched], grids[schedule.searched], sigma, 6), stages, use, pattern)
+        # Against a consensus of specimens, as among them, a weak peak is more often a likeness of parts.
+        alike = reference.variance @ camera.use < 4 * camera.noise_at(schedule.levels[0]) @ camera.use
+        return cls(schedule, target, FOUND if alike else SURE, stages, camera, pattern)
 
-    def run(self, blocks: list[Block], fit: Fit) -> tuple[Fit, Report]:
-        """Align the images of `blocks`, reading them once. `fit` says where they are expected."""
-        schedule = self.schedule
-        parts = [reduce(read(block, self.pattern), schedule.levels) for block in blocks]
-        images = [np.concatenate(level) for level in zip(*parts, strict=True)]
+    def follow(self, stack: Stack, fit: Fit) -> Steps[tuple[Fit, dict[int, Report]]]:
+        """Align every image, reading the stack once. `fit` says where they are expected."""
+        blocks = stack.blocks()
+        most = 8 * BLOCK_PIXELS // (len(blocks[0].index) * stack.channels * math.prod(stack.shape))
+        size = max(1, min(len(blocks) // 8, most))
+        batches = [blocks[n : n + size] for n in range(0, len(blocks), size)]
+        parts = yield from run(
+            stack, self._run, batches, [fit[batch[0].index[0] : batch[-1].index[-1] + 1] for batch in batches]
+        )
+        reports = {level: Report.join([part[level] for _, part in parts]) for level in parts[0][1]}
+        return Fit.join([fit for fit, _ in parts]), reports
+
+    def _run(self, blocks: list[Block], fit: Fit) -> tuple[Fit, dict[int, Report]]:
+        schedule, use, reports = self.schedule, self.camera.use, {}
+        images = reduced(blocks, self.pattern, schedule.levels)
+        fit = replace(fit, weight=np.zeros(len(fit)))  # they have no part in the consensus
         if schedule.searches:
             matrices, step = fit.warps.matrices.copy(), schedule.levels[schedule.located].step
-            shifts, _ = self.target.find(features(images[schedule.located][:, self.use > 0]), matrices[:, :3, 3] / step)
-            matrices[:, :3, 3] = shifts * step
+            shifts, score = self.target.find(
+                features(images[schedule.located], use, self.camera.stripes), matrices[:, :3, 3] / step
+            )
+            matrices[score > self.enough, :3, 3] = shifts[score > self.enough] * step
             fit = replace(fit, warps=Warps(matrices))
-        for number, (stage, consensus) in enumerate(self.stages):
-            pixels, family = schedule.levels[stage.level], stage.family
-            shared = {"pixels": pixels, "consensus": consensus, "use": self.use, "member": False}
+        for number, ((level, family, _), consensus) in enumerate(self.stages):
+            pixels = schedule.levels[level]
+            steps = partial(
+                descend,
+                images[level],
+                pixels=pixels,
+                consensus=consensus,
+                use=use,
+                endless=self.camera.endless,
+            )
             if not number:
-                fit, _ = descend(images[stage.level], fit, family=None, settled=np.inf, **shared)
-                if schedule.searches and isinstance(family, Linear):
-                    coarse = schedule.levels[schedule.searched]
-                    sampler = Sampler.of(images[schedule.searched], smooth=True)
-                    fit = replace(fit, weight=np.zeros(len(fit)))
-                    fit, _ = search(sampler, fit, coarse, self.density, family, max(coarse.step[1:]), self.use)
+                fit, _ = steps(fit, family=None, settled=np.inf)
+                if schedule.searches:
+                    fit, _ = search(
+                        images[level],
+                        fit,
+                        pixels=pixels,
+                        density=consensus.density,
+                        family=schedule.family,
+                        size=max(pixels.step[1:]),
+                        use=use,
+                    )
             if isinstance(family, Bending):
                 fit = replace(fit, warps=family.adopt(fit.warps))
-            settled = 0.1 * max(pixels.step[1:]) if stage.level else 0.04
-            fit, report = descend(images[stage.level], fit, family=family, settled=settled, **shared)
-        return replace(fit, weight=np.ones(len(fit))), report
+            fit, reports[level] = steps(
+                fit, family=family, settled=0.1 * max(pixels.step[1:]) if level else 0.04
+            )
+        return fit, reports

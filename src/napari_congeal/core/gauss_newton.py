@@ -27,7 +27,9 @@ _LEAST_VARIANCE = 1e-9
 
 
 @jit
-def _sums(patterns: np.ndarray, shift: np.ndarray, guide: np.ndarray, tile: tuple[int, ...], out: np.ndarray) -> None:
+def _sums(
+    patterns: np.ndarray, shift: np.ndarray, guide: np.ndarray, tile: tuple[int, ...], out: np.ndarray
+) -> None:
     """Σ aaᵀ, Σ baᵀ and Σ bbᵀ over each tile, for a = (gradient, mean) and b = (1, shift, residual, 0)."""
     images, channels, depth, height, width = patterns.shape
     values, shifts, shared = patterns.reshape(-1), shift.reshape(-1), guide.reshape(-1)
@@ -75,17 +77,24 @@ class Moments(NamedTuple):
     rr: np.ndarray
 
     @classmethod
-    def of(cls, patterns: np.ndarray, shift: np.ndarray, consensus: Consensus) -> "Moments":
+    def of(
+        cls, patterns: np.ndarray, shift: np.ndarray, consensus: Consensus, wanted: np.ndarray
+    ) -> "Moments":
         out = np.empty((*patterns.shape[:2], consensus.share.shape[1], 3, 4, 4), np.float32)
         _sums(patterns, shift, consensus.guide, consensus.tile, out)
+        out[~wanted] = 0
         aa, ba, bb = np.ascontiguousarray(np.moveaxis(out, (3, 4, 5), (0, 1, 2)))
         singles = bb[0, 0], ba[0, :3], ba[0, 3], bb[0, 1], bb[0, 2]
-        return cls(*singles, aa[:3, :3], aa[3, :3], ba[1, :3], aa[3, 3], ba[2, 3], bb[1, 1], bb[1, 2], bb[2, 2])
+        return cls(
+            *singles, aa[:3, :3], aa[3, :3], ba[1, :3], aa[3, 3], ba[2, 3], bb[1, 1], bb[1, 2], bb[2, 2]
+        )
 
 
 class Weights(NamedTuple):
     tile: np.ndarray  # (B, C, tiles): near 0 where the image holds something that the others do not
-    offset: np.ndarray  # (B, C, tiles): the part of a tile's summed residual that its own offset takes, per pixel
+    offset: (
+        np.ndarray
+    )  # (B, C, tiles): the part of a tile's summed residual that its own offset takes, per pixel
     variance: np.ndarray  # (B, C): of a residual
     slope: np.ndarray  # (B, C): the mean shift per unit of residual, under 1 as the density has a width
 
@@ -98,7 +107,8 @@ class Report:
     error: np.ndarray  # the warp's standard error
     match: np.ndarray  # the correlation of fine detail with the mean of the other images
     score: np.ndarray  # the match, in standard deviations of what unrelated noise would give
-    variance: np.ndarray  # (K, C)
+    variance: np.ndarray  # (K, C): about the mean
+    misfit: np.ndarray  # the variance about the mean of the other images
     shift: np.ndarray  # the mean squared distance to the mean-shift point
     surprise: np.ndarray  # the mean of −log p
     evidence: np.ndarray
@@ -116,24 +126,26 @@ def _median(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.take_along_axis(ordered, counted.sum(-1, keepdims=True) // 2, -1), posinf=0)
 
 
-def weigh(m: Moments, grid: Grid) -> Weights:
+def weigh(m: Moments, consensus: Consensus) -> Weights:
     """Trust each tile by its residual, and let tiles have offsets as far as their residuals are smooth."""
-    count = np.maximum(m.n, 1)
+    grid, count = consensus.grid, np.maximum(m.n, 1)
     steep = sum(m.gg[axis, axis] * np.float32(grid.step[axis] ** 2) for axis in range(3)) / count
     energy = m.rr / count
+    usual = _median(energy, 2 * m.n >= m.n.max(-1, keepdims=True)) + np.float32(_LEAST_VARIANCE)
+    usual += consensus.variance[:, None].astype(np.float32)  # an empty background makes the median too low
     # Where the scene is steep, a residual may be only the misalignment that this step is about to remove.
-    usual = _median(energy, 2 * m.n >= m.n.max(-1, keepdims=True)) + steep / 4 + np.float32(_LEAST_VARIANCE)
-    tile = 1 / (1 + (energy / (3 * usual)) ** 2)
-    pixels = (tile * m.n).sum(-1) + 1e-9
-    squares, between = (tile * m.rr).sum(-1), (tile * m.r**2 / count).sum(-1)
-    variance = squares / pixels + _LEAST_VARIANCE
-    expected = variance * _PIXELS_PER_SAMPLE ** np.count_nonzero(np.array(grid.shape) > 1) * (tile * (m.n > 0)).sum(-1)
-    offset = np.clip(1 - 1.5 * expected / (between + 1e-30), 0, 0.98)
-    slope = np.clip((tile * m.sr).sum(-1) / (squares + 1e-30), 0.3, 1)
+    tile = 1 / (1 + np.minimum(energy / (3 * usual + steep), 1e6) ** 2)
+
+    scatter = (tile * m.rr).sum(-1) / ((tile * m.n).sum(-1) + 1e-9) + _LEAST_VARIANCE
+    by_chance = scatter * _PIXELS_PER_SAMPLE**grid.ndim * (tile * (m.n > 0)).sum(-1)
+    offset = np.clip(1 - 1.5 * by_chance / ((tile * m.r**2 / count).sum(-1) + 1e-30), 0, 0.98)
+    busy = tile * (steep * m.n + np.float32(1e-20))  # the noise that counts is that where the detail is
+    variance = (busy * energy).sum(-1) / (busy.sum(-1) + 1e-30) + _LEAST_VARIANCE
+    slope = np.clip((tile * m.ss).sum(-1) / np.maximum((tile * m.sr).sum(-1), 1e-30), 0.4, 1)
     return Weights(tile, offset[..., None].astype(np.float32) / count, variance, slope.astype(np.float32))
 
 
-def _exposure(m: Moments, w: Weights, share: np.ndarray, tiles: Grid) -> tuple[np.ndarray, ...]:
+def _exposure(m: Moments, w: Weights, noise: np.ndarray, tiles: Grid) -> tuple[np.ndarray, ...]:
     """Regress the residual on the others' mean and on a quadratic: the gain, the form, and its tile values."""
     extent = np.array(tiles.shape) * tiles.step
     unit = np.linalg.inv(Grid(tiles.shape, tuple(tiles.origin + extent / 2), tuple(extent / 2)).matrix)
@@ -142,21 +154,37 @@ def _exposure(m: Moments, w: Weights, share: np.ndarray, tiles: Grid) -> tuple[n
     points = (tiles.points() @ unit.T).astype(np.float32)
     terms = points[:, rows] * points[:, columns]
 
-    own = share / (1 - share)  # the others' mean is u − own · r
-    u, ru, uu = m.u - own * m.r, m.ru - own * m.rr, m.uu - own * (2 * m.ru - own * m.rr)
+    u, ru, uu = m.u, m.ru, m.uu
     kept = w.tile * (1 - w.offset * m.n)
     normal = np.empty((*m.n.shape[:2], len(rows) + 1, len(rows) + 1))
     normal[..., 0, 0] = (w.tile * (uu - w.offset * u * u)).sum(-1) + 20 * w.variance
     normal[..., 0, 1:] = normal[..., 1:, 0] = (kept * u) @ terms
     normal[..., 1:, 1:] = terms.T * (kept * m.n)[..., None, :] @ terms
     normal += np.eye(len(rows) + 1) * (1e-6 * normal[..., -1:, -1:] + 1e-9)
-    right = np.concatenate([(w.tile * (ru - w.offset * m.r * u)).sum(-1, keepdims=True), (kept * m.r) @ terms], -1)
-    gain = np.clip(np.linalg.solve(normal, right[..., None])[..., 0, 0], -0.7, 3)
-    right = right[..., 1:] - gain[..., None] * normal[..., 1:, 0]
-    amounts = np.linalg.solve(normal[..., 1:, 1:], right[..., None])[..., 0]
+    right = np.concatenate(
+        [(w.tile * (ru - w.offset * m.r * u)).sum(-1, keepdims=True), (kept * m.r) @ terms], -1
+    )
+    # The quadratics through the residual and through the mean; the gain is fitted to what they leave.
+    smooth = np.linalg.solve(normal[..., 1:, 1:], np.stack([right[..., 1:], normal[..., 1:, 0]], -1))
+    covariance, contrast = (
+        v[..., 0] - (normal[..., 0, 1:] * smooth[..., n]).sum(-1)
+        for n, v in enumerate((right, normal[..., 0]))
+    )
+    contrast = np.maximum(contrast, 20 * w.variance)
+    change = np.clip(covariance / contrast, -1, 3)
+    # Regression gives an image that is unlike the others too low a gain, and dividing by that would make it
+    # loud. So the gain that is kept also counts the image's own detail, as far as that is more than noise.
+    left = (
+        (w.tile * (m.rr - w.offset * m.r**2)).sum(-1)
+        - (right[..., 1:] * smooth[..., 0]).sum(-1)
+        - change * covariance
+    )
+    unlike = np.maximum(left - 2 * noise * (w.tile * m.n).sum(-1), 0)
+    gain = np.clip(np.sqrt((1 + change) ** 2 + unlike / contrast), 0.3, 4)
     form = np.zeros((*gain.shape, 4, 4))
-    form[..., rows, columns] = amounts / 2
-    return gain, unit.T @ (form + form.swapaxes(-1, -2)) @ unit, amounts.astype(np.float32) @ terms.T
+    form[..., rows, columns] = (smooth[..., 0] - (gain - 1)[..., None] * smooth[..., 1]) / 2
+    level = (smooth[..., 0] - change[..., None] * smooth[..., 1]).astype(np.float32) @ terms.T
+    return change, level, gain, unit.T @ (form + form.swapaxes(-1, -2)) @ unit
 
 
 def _match(m: Moments, share: np.ndarray, use: np.ndarray, ndim: int) -> tuple[np.ndarray, np.ndarray]:
@@ -173,38 +201,52 @@ def _match(m: Moments, share: np.ndarray, use: np.ndarray, ndim: int) -> tuple[n
 
 
 def step(
-    patterns: np.ndarray, fit: Fit, consensus: Consensus, family: Family | None, use: np.ndarray, member: bool = True
+    patterns: np.ndarray, fit: Fit, consensus: Consensus, family: Family | None, use: np.ndarray
 ) -> tuple[Fit, Report]:
     """Update the exposure of each of the (B, C, ...) patterns, and its warp if there is a `family`.
 
-    `use` is 1 for the channels that steer the warp. `member` says whether the density holds these images.
+    `use` is 1 for the channels that steer the warp. The density holds each image with its `fit.weight`.
     """
     density, tiles = consensus.density, consensus.tiles
-    shift, mass = density.read(patterns, 0.05 if member else 0.7)
-    m = Moments.of(patterns, shift, consensus)
-    w = weigh(m, consensus.grid)
-    share = consensus.share * (member * fit.weight[:, None, None]).astype(np.float32)
-    gain, form, level = _exposure(m, w, share, tiles)
+    patterns = consensus.without_stripes(patterns)
+    shift, mass = density.read(patterns, 0.7 * (1 - fit.weight) + 0.001)
+    share = consensus.share * fit.weight[:, None, None].astype(np.float32)
+    m = Moments.of(patterns, shift, consensus, share < 0.85)  # a tile that no other image saw says nothing
+    share = np.minimum(share, np.float32(0.85))
+    w = weigh(m, consensus)
+    change, level, gain, form = _exposure(m, w, consensus.noise / fit.gain**2, tiles)
 
     moved, error, evidence = np.zeros(len(fit)), np.zeros(len(fit)), np.zeros((len(fit), 2))
     warps = fit.warps
     if family:
         # The residual is what is left of the mean shift once the new exposure is allowed for.
-        change, slope = gain[..., None].astype(np.float32), w.slope[..., None]
+        change, slope = change[..., None].astype(np.float32), w.slope[..., None]
         total = m.s / slope - change * m.u - level * m.n
         force = w.offset * m.g * total - (m.gs / slope - change * m.gu - level * m.g)
         tensor = m.gg - w.offset * m.g * m.g[:, None]
+        force /= np.maximum(1 + change, 0.7)
         trust = w.tile * (use / (w.variance * consensus.colour))[..., None]
         tensor, force = np.einsum("abkct,kct->ktab", tensor, trust), np.einsum("akct,kct->kta", force, trust)
         warps, shifts, error, evidence = family.step(warps, tensor, force, tiles)
-        seen = m.n[:, 0]
+        seen = np.einsum("ktaa->kt", tensor)  # what has no detail may wander without harm
         moved = np.sqrt(((shifts**2).sum(-1) * seen).sum(-1) / (seen.sum(-1) + 1e-9))
 
     count = np.maximum(m.n.sum((1, 2)), 1)
     sample = mass.reshape(len(fit), -1)[:, :: 1 + 2 * (mass[0].size // 2048)]
     surprise = -np.log(np.where(sample > 0, sample, 1)).sum(1) / np.maximum((sample > 0).sum(1), 1)
     surprise += np.log(density.width) - (np.log(consensus.share) * m.n).sum((1, 2)) / count
-    match, score = _match(m, share, use.astype(np.float32), np.count_nonzero(np.array(tiles.shape) > 1))
-    report = Report(moved, error, match, score, w.variance, m.ss.sum((1, 2)) / count, surprise, evidence)
+    match, score = _match(m, share, use.astype(np.float32), consensus.grid.ndim)
+    others = 1 - (share * m.n).sum(-1) / np.maximum(m.n.sum(-1), 1)
+    report = Report(
+        moved,
+        error,
+        match,
+        score,
+        w.variance,
+        (w.variance / others**2) @ use,
+        m.ss.sum((1, 2)) / count,
+        surprise,
+        evidence,
+    )
     background = fit.background + fit.gain[..., None, None] * form
-    return replace(fit, warps=warps, gain=fit.gain * (1 + gain), background=background), report
+    return replace(fit, warps=warps, gain=fit.gain * gain, background=background), report

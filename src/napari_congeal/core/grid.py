@@ -14,6 +14,11 @@ class Grid:
     step: tuple[float, ...] = (1.0, 1.0, 1.0)
 
     @property
+    def ndim(self) -> int:
+        """The number of axes that have an extent."""
+        return sum(size > 1 for size in self.shape)
+
+    @property
     def matrix(self) -> np.ndarray:
         """The (4, 4) map from sample indices to coordinates."""
         matrix = np.diag([*self.step, 1.0])

@@ -6,29 +6,40 @@ import numpy as np
 from scipy import fft
 
 from .filters import blur, has_gaps
+from .grid import Grid
 from .jit import jit
+from .parallel import Steps
+from .resample import Sampler
 
 FOUND = 3.5  # the score, in standard deviations of chance, from which a peak at the expected place counts
+SURE = 11.0  # the score that no likeness of mere parts reaches
 _SAMPLE = 2.3  # pixels along each axis to one independent sample of the features
 
 
-def features(images: np.ndarray) -> np.ndarray:
+def features(images: np.ndarray, use: np.ndarray, stripes: tuple[int, ...] = ()) -> np.ndarray:
     """Band-passed (B, C, Z, Y, X) images of even contrast and unit variance, 0 where nothing was seen."""
+    images = images[:, use > 0]
     seen = np.isfinite(images) if has_gaps(images) else None
 
     def smooth(values: np.ndarray, sigma: float) -> np.ndarray:
         if seen is None:
             return blur(values, sigma)
-        return np.where(seen, blur(np.where(seen, values, 0), sigma) / (blur(seen, sigma) + np.float32(1e-9)), 0)
+        return np.where(
+            seen, blur(np.where(seen, values, 0), sigma) / (blur(seen, sigma) + np.float32(1e-9)), 0
+        )
 
     band = smooth(images, 0.6) - smooth(images, 2.6)
+    for axis in stripes:
+        band -= np.median(band, axis, keepdims=True)
     peak = np.abs(band).max((2, 3, 4), keepdims=True)
     size = np.abs(images if seen is None else np.where(seen, images, 0)).max((2, 3, 4), keepdims=True)
     band *= (peak > 4e-6 * size) / (peak + np.float32(1e-37))  # a constant image leaves only rounding
     contrast = smooth(np.abs(band), 2.6)
     band /= contrast + contrast.mean((2, 3, 4), keepdims=True) / 2 + np.float32(1e-9)
     for axis in (2, 3, 4):
-        if (size := band.shape[axis]) > 8:  # mirroring bends a slope at the rim, and the bend would hold still
+        if (
+            size := band.shape[axis]
+        ) > 8:  # mirroring bends a slope at the rim, and the bend would hold still
             rim = np.minimum(np.arange(size), np.arange(size)[::-1])
             band *= np.minimum((rim + 0.5) / 4, 1).astype(np.float32).reshape(-1, *[1] * (4 - axis))
     return band / (np.sqrt((band**2).mean((2, 3, 4), keepdims=True)) + np.float32(1e-9))
@@ -63,10 +74,14 @@ def _peaks(scores: np.ndarray, expected: np.ndarray, out: np.ndarray) -> None:
                         merit = value + hz + hy + hx - 0.4 * np.log1p(distance)
                         if not choosing:
                             highest = max(highest, merit)
-                        elif merit > 0.88 * highest and distance < nearest:
+                        elif merit > min(0.88 * highest, max(highest - 2.5, FOUND)) and distance < nearest:
                             nearest, out[i, 3] = distance, merit
                             if merit > FOUND:
-                                out[i, 0], out[i, 1], out[i, 2] = expected[i, 0] + dz, expected[i, 1] + dy, expected[i, 2] + dx
+                                out[i, 0], out[i, 1], out[i, 2] = (
+                                    expected[i, 0] + dz,
+                                    expected[i, 1] + dy,
+                                    expected[i, 2] + dx,
+                                )
 
 
 @jit
@@ -93,13 +108,18 @@ class Target:
         spectrum = _forward(canvas, size).conj()
         window = _forward(np.ones(shape, np.float32), size)
         energy = _backward(window * _forward((canvas**2).sum(1).mean(0), size).conj(), size)
-        chance = np.maximum(energy, 0.15 * energy.max() + 1e-9) * _SAMPLE ** np.count_nonzero(np.array(shape) > 1)
+        chance = np.maximum(energy, 0.15 * energy.max() + 1e-9) * _SAMPLE ** np.count_nonzero(
+            np.array(shape) > 1
+        )
         return cls(spectrum, 1 / np.sqrt(chance, dtype=np.float32), origin)
 
     def find(self, images: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shift of each image's features, and its score. One that is not found stays at `expected`."""
         size = list(self.scale.shape)
-        scores = _backward(np.einsum("bc...,bc...->b...", _forward(images, size), self.spectrum), size) * self.scale
+        scores = (
+            _backward(np.einsum("bc...,bc...->b...", _forward(images, size), self.spectrum), size)
+            * self.scale
+        )
         peaks = np.empty((len(images), 4))
         _peaks(scores, expected + self.origin, peaks)
         return peaks[:, :3] - self.origin, peaks[:, 3]
@@ -123,13 +143,21 @@ def _pile(images: np.ndarray, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarra
     count = np.zeros(total.shape[1:], np.float32)
     places, which = np.unique(corners - origin, axis=0, return_inverse=True)
     for n, corner in enumerate(places.tolist()):
-        window, here = tuple(slice(c, c + s) for c, s in zip(corner, shape, strict=True)), images[which.ravel() == n]
+        window, here = (
+            tuple(slice(c, c + s) for c, s in zip(corner, shape, strict=True)),
+            images[which.ravel() == n],
+        )
         total[:, *window] += here.sum(0)
         count[window] += len(here)
     return total, count, origin
 
 
-def locate(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _heap(images: np.ndarray, shifts: np.ndarray) -> float:
+    """How well shifts pile the features up: the sum of the products of different images."""
+    return float((_pile(images, shifts)[0] ** 2).sum() - images.ravel() @ images.ravel())
+
+
+def locate(images: np.ndarray) -> Steps[tuple[np.ndarray, np.ndarray]]:
     """Shifts (K, 3) that bring features together, and each image's score against the others."""
     shifts, scores = np.zeros((len(images), 3)), np.zeros(len(images))
     rows = np.flatnonzero(images.any((1, 2, 3, 4)))
@@ -142,11 +170,12 @@ def locate(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     sure = sure > FOUND + 1
     links[~sure] = np.median(links[sure], 0) if sure.mean() > 0.5 else 0
     starts = [shifts[rows], np.cumsum([np.zeros(3), *links], 0)]
-    found = max(starts, key=lambda start: (_pile(images, start)[0] ** 2).sum())
+    found = max(starts, key=lambda start: _heap(images, start))
 
     score = np.zeros(len(rows))
     halves = np.arange(0, len(rows), 2), np.arange(1, len(rows), 2)
     for _ in range(5):
+        yield 0.5
         before = found.copy()
         for these, others in (halves, halves[::-1]):  # no image meets its own noise
             total, count, origin = _pile(images[others], found[others])
@@ -154,5 +183,43 @@ def locate(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             found[these], score[these] = target.find(images[these], found[these])
         if np.abs(found - before).max() < 1.5:
             break
-    shifts[rows], scores[rows] = found - np.median(found, 0), score
+    found -= np.median(found, 0)
+    # Specimens that someone has centred are better left so than moved by a weak likeness of their parts.
+    if _heap(images, 0 * found) > 0.4 * _heap(images, found):
+        found[score < SURE] = 0
+    shifts[rows], scores[rows] = found, score
     return shifts, scores
+
+
+def turn(
+    images: np.ndarray, matrices: np.ndarray, scores: np.ndarray, spacing: np.ndarray
+) -> Steps[tuple[np.ndarray, np.ndarray]]:
+    """Try the images that scored poorly at every angle in the plane, and keep what is clearly better."""
+    shape, top = images.shape[2:], np.quantile(scores, 0.9)
+    poor = np.flatnonzero((scores < max(0.7 * top, SURE)) & images.any((1, 2, 3, 4)))
+    if not len(poor) or np.prod(shape) < (1.5 * SURE * _SAMPLE) ** 2:
+        return matrices, scores
+    good = np.setdiff1d(np.arange(len(images)), poor) if top > SURE else np.argsort(scores)[-1:]
+    total, count, origin = _pile(images[good], matrices[good, :3, 3])
+    target = Target.of(total[None] / (count + 1), origin, shape)
+    centred, angles = (
+        Grid(shape, tuple((1 - np.array(shape)) / 2 * spacing), tuple(spacing)).matrix,
+        np.arange(1, 48) * np.pi / 24,
+    )
+    turns = np.tile(np.eye(4), (len(angles), 1, 1))
+    turns[:, 1:3, 1:3] = np.moveaxis(
+        [[np.cos(angles), -np.sin(angles)], [np.sin(angles), np.cos(angles)]], -1, 0
+    )
+    turns = np.linalg.inv(centred) @ turns @ centred
+    matrices, scores, misses = matrices.copy(), scores.copy(), 0
+    for i in np.setdiff1d(poor, good):
+        yield 0.5
+        turned = np.nan_to_num(Sampler.of(images[i : i + 1], 1)[np.zeros(len(turns), int)](turns, shape))
+        shifts, found = target.find(turned, np.zeros((len(turns), 3)))
+        best = np.argmax(found)
+        if found[best] > max(1.3 * scores[i], 0.8 * SURE):
+            matrices[i, :3, 3] = shifts[best]
+            matrices[i], scores[i], misses = turns[best] @ matrices[i], found[best], 0
+        elif (misses := misses + 1) > 5:  # they are only noisy, or unlike
+            break
+    return matrices, scores

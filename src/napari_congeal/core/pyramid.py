@@ -41,7 +41,10 @@ def read(block: Block, pattern: np.ndarray | None) -> np.ndarray:
     return block.read() if pattern is None else block.read() - pattern
 
 
-def _coarse(blocks: list[Block], pattern: np.ndarray | None, levels: list[Grid], first: int) -> list[np.ndarray]:
+def reduced(
+    blocks: list[Block], pattern: np.ndarray | None, levels: list[Grid], first: int = 0
+) -> list[np.ndarray]:
+    """The images of several blocks, at each level from the `first`."""
     parts = [reduce(read(block, pattern), levels)[first:] for block in blocks]
     return [np.concatenate(level) for level in zip(*parts, strict=True)]
 
@@ -50,7 +53,9 @@ def _on_held(held: list[np.ndarray], *args: Any, fn: Callable[..., Any], place: 
     return fn(held[place], *args, **more)
 
 
-def _on_read(block: Block, *args: Any, fn: Callable[..., Any], pattern: Any, levels: list[Grid], **more: Any) -> Any:
+def _on_read(
+    block: Block, *args: Any, fn: Callable[..., Any], pattern: Any, levels: list[Grid], **more: Any
+) -> Any:
     return fn(reduce(read(block, pattern), levels)[-1], *args, **more)
 
 
@@ -67,14 +72,21 @@ class Pyramid:
     held: list[Any]
 
     @classmethod
-    def build(cls, stack: Stack, blocks: list[Block], levels: list[Grid], pattern: np.ndarray | None) -> Steps["Pyramid"]:
+    def build(
+        cls, stack: Stack, blocks: list[Block], levels: list[Grid], pattern: np.ndarray | None
+    ) -> Steps["Pyramid"]:
         values = sum(len(block.index) for block in blocks) * stack.channels
         first = max(1, sum(4 * values * math.prod(level.shape) > _HELD_BYTES for level in levels))
         # Small levels go many images to a call, so that the time is spent in kernels.
         number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (16 * BLOCK_PIXELS)))
         batches = [blocks[a:b] for a, b in pairwise(np.arange(number + 1) * len(blocks) // number)]
-        held = yield from hold(stack, partial(_coarse, pattern=pattern, levels=levels, first=first), batches)
+        held = yield from hold(stack, partial(reduced, pattern=pattern, levels=levels, first=first), batches)
         return cls(stack, blocks, levels, pattern, first, batches, held)
+
+    @property
+    def index(self) -> np.ndarray:
+        """Which of the stack's images these are."""
+        return np.concatenate([block.index for block in self.blocks])
 
     def map(self, level: int, fn: Callable[..., Any], *columns: Any, total: Any = None) -> Steps[list[Any]]:
         """`fn(pixels, *rows)` for each part of the images, where `rows` is that part of each column."""
@@ -86,4 +98,8 @@ class Pyramid:
             call = partial(_on_read, fn=fn, pattern=self.pattern, levels=self.levels[: level + 1])
             items, sizes = self.blocks, [len(block.index) for block in self.blocks]
         parts = [slice(a, b) for a, b in pairwise(np.cumsum([0, *sizes]))]
-        return (yield from run(self.stack, call, items, *([c[part] for part in parts] for c in columns), total=total))
+        return (
+            yield from run(
+                self.stack, call, items, *([c[part] for part in parts] for c in columns), total=total
+            )
+        )

@@ -10,8 +10,8 @@ from .simd import load, store
 
 _PAD = 2
 # The inverse of the cubic B-spline's [1, 4, 1] / 6, cut where it falls under float32's precision.
-_PREFILTER = np.sqrt(3) * (np.sqrt(3) - 2) ** np.abs(np.arange(-12, 13))
-_PREFILTER /= _PREFILTER.sum()
+PREFILTER = np.sqrt(3) * (np.sqrt(3) - 2) ** np.abs(np.arange(-12, 13))
+PREFILTER /= PREFILTER.sum()
 # The weights of the four nearest samples, a row each, as polynomials in the fractional position.
 _CUBIC = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]], np.float32) / 6
 _LINEAR = np.array([[0, 0, 0, 0], [1, -1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]], np.float32)
@@ -25,12 +25,14 @@ def _locate(
     weights: np.ndarray, offsets: np.ndarray, outside: np.ndarray,
 ) -> None:  # fmt: skip
     """Add one axis' part to the offsets of a run's first taps, and find the four weights."""
-    low, high = np.float32(margin), np.float32(size - 1 - margin)
+    endless = margin < -1
+    low, high = np.float32(0 if endless else margin), np.float32(size - 1 - (0 if endless else margin))
+    beyond = np.float32(0 if endless else np.nan)
     for j in range(count):
         clamped = position[j] if position[j] > low else low
         clamped = clamped if clamped < high else high
         whole = np.floor(clamped)
-        outside[j] += np.float32(0) if clamped == position[j] else np.float32(np.nan)
+        outside[j] += np.float32(0) if clamped == position[j] else beyond
         offsets[j] += np.int32(stride) * np.int32(whole + np.float32(_PAD - 1))
         position[j] = clamped - whole
     for k in range(4):
@@ -126,21 +128,25 @@ class Sampler:
     gaps: "Sampler | None" = None
 
     @classmethod
-    def of(cls, block: np.ndarray, order: int = 3, *, smooth: bool = False) -> "Sampler":
+    def of(
+        cls, block: np.ndarray, order: int = 3, *, smooth: bool = False, endless: bool = False
+    ) -> "Sampler":
         """Interpolate as scipy does at `order` 1 or 3.
 
         `smooth` is for fitting. It leaves out the cubic prefilter, which the solver applies once to the
         shared gradient instead, and it leaves out the rim, where mirroring would make up values.
+        `endless` continues the rim's values outwards, for a specimen on an empty background.
         """
         gaps = None
         if has_gaps(block):
             gaps = cls.of((~np.isfinite(block)).astype(np.float32), order=1)
             block = fill(block)
         margins = np.array([(0.5 if size > 12 else -0.2) if smooth else -0.5 for size in block.shape[2:]])
+        margins -= 100 * endless
         axes = (2, 3, 4) if block.shape[2] > 1 else (3, 4)
         if order == 3 and not smooth:
             for axis in axes:
-                block = correlate(block, _PREFILTER, axis, pad=_PAD)
+                block = correlate(block, PREFILTER, axis, pad=_PAD)
         else:
             block = _padded(block, axes)
         return cls(block, _CUBIC if order == 3 else _LINEAR, margins, gaps)

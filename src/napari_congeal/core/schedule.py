@@ -46,7 +46,7 @@ class Schedule:
 
     @property
     def family(self) -> Linear:
-        name = self.settings.transform.replace("bspline", "affine")
+        name = self.settings.transform.replace("bspline", "similarity")
         return Linear.named(name, self.levels[0].shape, self.spacing)
 
     @property
@@ -54,7 +54,12 @@ class Schedule:
         family = self.family
         return [Stage(level, family) for level in range(self.located, -1, -1)]
 
-    def bending(self, lattice: Grid, stiffness: float | None) -> list[Stage]:
+    def stages(self, lattice: Grid, stiffness: float | None) -> list[Stage]:
+        """All of Gauss-Newton's stages, for images that cover a lattice."""
+        bending = self._bending(lattice, stiffness)
+        return [stage for stage in self.linear if not bending or stage.level >= bending[0].level] + bending
+
+    def _bending(self, lattice: Grid, stiffness: float | None) -> list[Stage]:
         """Ever finer knots, each on the level where a cell spans 8 to 16 samples, then the finest level."""
         if self.settings.transform != "bspline":
             return []
@@ -66,4 +71,7 @@ class Schedule:
             stages.append(Stage(min(level, self.located), family))
         if stages[-1].level:
             stages.append(Stage(0, family))
-        return [s._replace(tile=int(np.clip(s.family.knots.step[2] / self.levels[s.level].step[2] / 4, 2, 16))) for s in stages]
+        return [
+            s._replace(tile=int(np.clip(s.family.knots.step[2] / self.levels[s.level].step[2] / 4, 2, 16)))
+            for s in stages
+        ]

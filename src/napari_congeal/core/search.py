@@ -15,7 +15,14 @@ _WORTH_A_MOVE = 3.0  # nats; less is within what noise gives
 
 
 def search(
-    images: Sampler, fit: Fit, pixels: Grid, density: Density, family: Linear, size: float, use: np.ndarray
+    block: np.ndarray,
+    fit: Fit,
+    *,
+    pixels: Grid,
+    density: Density,
+    family: Linear,
+    size: float,
+    use: np.ndarray,
 ) -> tuple[Fit, np.ndarray]:
     """One sweep with steps of `size` pixels, against a density that holds the images where they are now.
 
@@ -23,10 +30,10 @@ def search(
     saves on coding it, against a flat one. The sum is over the image's own area, so a warp gains nothing by
     shrinking the image or by pushing it off the lattice: what is not coded is distortion.
     """
-    grid = density.grid
+    grid, images = density.grid, Sampler.of(block, smooth=True)
     own = fit.patterns(images, grid, pixels)
     weight = fit.weight.astype(np.float32)[:, None, None, None, None]
-    others = np.maximum(density.totals()[0] - weight * np.isfinite(own), 0)
+    others = np.maximum(density.centre()[0] - weight * np.isfinite(own), 0)
     flat = np.float32(density.width)  # the kernel mass of one image's worth of a flat density on [0, 1]
 
     def saving(patterns: np.ndarray, warps: Warps) -> tuple[np.ndarray, np.ndarray]:
@@ -34,7 +41,9 @@ def search(
         ratio = (mass + flat * (1 + others / 50)) / (flat * (others + 1))
         seen = np.isfinite(patterns)
         nats = np.where(seen, np.log(ratio), 0).reshape(*own.shape[:2], -1).sum(-1) @ use
-        return nats * np.linalg.det(warps.matrices), -nats / np.maximum(seen.reshape(*own.shape[:2], -1).sum(-1) @ use, 1)
+        return nats * np.linalg.det(warps.matrices), -nats / np.maximum(
+            seen.reshape(*own.shape[:2], -1).sum(-1) @ use, 1
+        )
 
     best, surprise = saving(own, fit.warps)
     for direction in np.eye(len(family.generators)):
@@ -44,5 +53,7 @@ def search(
             nats, rate = saving(replace(fit, warps=trial).patterns(images, grid, pixels), trial)
             better = nats > best + _WORTH_A_MOVE
             best, surprise = np.where(better, nats, best), np.where(better, rate, surprise)
-            fit = replace(fit, warps=Warps(np.where(better[:, None, None], trial.matrices, fit.warps.matrices)))
+            fit = replace(
+                fit, warps=Warps(np.where(better[:, None, None], trial.matrices, fit.warps.matrices))
+            )
     return fit, surprise

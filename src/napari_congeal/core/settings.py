@@ -32,7 +32,9 @@ class Settings:
         None, "Pixel size", "The size of a pixel along ([Z,] Y, X). Only the ratios matter."
     )
     pin: int | None = _setting(
-        None, "Pin to image", "The image, counted from 0, that stays in place. By default, the mean pose does."
+        None,
+        "Pin to image",
+        "The image, counted from 0, that stays in place. By default, the mean pose does.",
     )
     canvas: Canvas = _setting(
         "same", "Canvas", "Keep the size, crop to what all images cover, or grow to hold everything."

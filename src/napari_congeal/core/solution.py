@@ -37,9 +37,12 @@ class Solution:
     low: np.ndarray  # (C,): scaled = (value − low) / span, about [0, 1]
     span: np.ndarray
     noise: float  # the standard deviation, in scaled units
-    lam: float
+    lam: float  # the automatic choice
     pattern: np.ndarray | None  # the camera's, (C, Z, Y, X); NaN at a hot or dead pixel
     reference: Reference
+    # Not saved: the stage of each sweep with the warps after it, and which images those are of.
+    trail: tuple[tuple[str, Warps], ...] = ()
+    keys: np.ndarray | None = None
 
     @property
     def warps(self) -> Warps:
@@ -55,7 +58,9 @@ class Solution:
 
     def pull(self, block: np.ndarray, index: np.ndarray, grid: Grid) -> np.ndarray:
         """The images `index` aligned and scaled, less their gain, background and the camera's pattern."""
-        return self.fit[index].patterns(Sampler.of(block if self.pattern is None else block - self.pattern), grid)
+        return self.fit[index].patterns(
+            Sampler.of(block if self.pattern is None else block - self.pattern), grid
+        )
 
     def push(self, patterns: np.ndarray, index: np.ndarray, grid: Grid, shape: tuple[int, ...]) -> np.ndarray:
         """The reverse of `pull`: what the camera would have recorded of scaled patterns on a grid."""
@@ -81,7 +86,11 @@ class Solution:
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Solution":
         def table(prefix: str) -> dict[str, np.ndarray]:
-            return {name.removeprefix(prefix): column for name, column in arrays.items() if name.startswith(prefix)}
+            return {
+                name.removeprefix(prefix): column
+                for name, column in arrays.items()
+                if name.startswith(prefix)
+            }
 
         saved = table("consensus.")
         reference = Reference(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .grid import Grid
+from .jit import jit
 
 
 def _weights(position: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -15,6 +16,65 @@ def _weights(position: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     index = np.minimum(np.nan_to_num(position, nan=1).astype(int), count - 3)[:, None] + np.arange(-1, 3)
     distance = np.abs(position[:, None] - index)
     return index, ((2 - distance) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3) / 6
+
+
+@jit
+def _undo(
+    coefficients: np.ndarray, index: np.ndarray, points: np.ndarray, step: np.ndarray,
+    first: np.ndarray, taps: np.ndarray, slope: np.ndarray,
+) -> None:  # fmt: skip
+    """Solve y + u(y) = point in place, in units of the knots' `step`."""
+    counts = coefficients.shape[2:]
+    for n in range(len(points)):
+        y, own = points[n], coefficients[index[n]]
+        target = (y[0], y[1], y[2])
+        for _ in range(60 if np.isfinite(y[0] + y[1] + y[2]) else 0):
+            for a in range(3):  # the weights of the four nearest knots, and their derivatives
+                level = min(max(y[a], 1.0), counts[a] - 2.0)
+                first[a] = max(min(int(level), counts[a] - 3) - 1, 0)
+                for k in range(4):
+                    offset = level - first[a] - k if counts[a] > 1 else 0.0
+                    far, near = 2 - abs(offset), max(1 - abs(offset), 0.0)
+                    taps[a, k, 0] = (far**3 - 4 * near**3) / 6 if counts[a] > 1 else 1.0
+                    taps[a, k, 1] = np.sign(offset) * (4 * near**2 - far**2) / 2 * (level == y[a])
+            z0, y0, x0 = first[0], first[1], first[2]
+            p = q = r = 0.0
+            for a in range(3):
+                u = dz = dy = dx = 0.0
+                for k in range(min(counts[0], 4)):
+                    for j in range(4):
+                        value = change = 0.0
+                        for i in range(4):
+                            value += own[a, z0 + k, y0 + j, x0 + i] * taps[2, i, 0]
+                            change += own[a, z0 + k, y0 + j, x0 + i] * taps[2, i, 1]
+                        u += value * taps[0, k, 0] * taps[1, j, 0]
+                        dz += value * taps[0, k, 1] * taps[1, j, 0]
+                        dy += value * taps[0, k, 0] * taps[1, j, 1]
+                        dx += change * taps[0, k, 0] * taps[1, j, 0]
+                slope[a, 0], slope[a, 1], slope[a, 2] = dz / step[a], dy / step[a], dx / step[a]
+                slope[a, a] += 1
+                p, q, r = q, r, y[a] + u / step[a] - target[a]
+            if max(abs(p), abs(q), abs(r)) < 1e-10:
+                break
+            # Cramer's rule. Where a model's shape folds, a plain step towards the target stands in.
+            a0, a1, a2, b0, b1, b2 = (
+                slope[0, 0],
+                slope[0, 1],
+                slope[0, 2],
+                slope[1, 0],
+                slope[1, 1],
+                slope[1, 2],
+            )
+            c0, c1, c2 = slope[2, 0], slope[2, 1], slope[2, 2]
+            det = a0 * (b1 * c2 - b2 * c1) - a1 * (b0 * c2 - b2 * c0) + a2 * (b0 * c1 - b1 * c0)
+            if det > 0.01:
+                p, q, r = (
+                    (p * (b1 * c2 - b2 * c1) - a1 * (q * c2 - b2 * r) + a2 * (q * c1 - b1 * r)) / det,
+                    (a0 * (q * c2 - b2 * r) - p * (b0 * c2 - b2 * c0) + a2 * (b0 * r - q * c0)) / det,
+                    (a0 * (b1 * r - q * c1) - a1 * (b0 * r - q * c0) + p * (b0 * c1 - b1 * c0)) / det,
+                )
+            cap = max(1.0, 2 * max(abs(p), abs(q), abs(r)))
+            y[0], y[1], y[2] = y[0] - p / cap, y[1] - q / cap, y[2] - r / cap
 
 
 def separable(values: np.ndarray, matrices: list[np.ndarray]) -> np.ndarray:
@@ -76,16 +136,9 @@ class Spline:
 
     def undo(self, index: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The points y with y + u(y) = target, by Newton's method with a capped step."""
-        points = targets - self.at(index, targets)
-        reach, todo = min(self.knots.step[1:]) / 2, np.arange(len(points))
-        for _ in range(60):
-            here = self.at(index[todo], points[todo])
-            miss = points[todo] + here - targets[todo]
-            far = np.abs(miss).max(1, initial=0) > 1e-7
-            todo, here, miss = todo[far], here[far], miss[far]
-            if not len(todo):
-                break
-            slopes = [(self.at(index[todo], points[todo] + step) - here) / 1e-4 for step in 1e-4 * np.eye(3)]
-            move = np.linalg.solve(np.eye(3) + np.stack(slopes, -1), miss[..., None])[..., 0]
-            points[todo] -= move / np.maximum(1, np.abs(move).max(1, keepdims=True) / reach)
-        return points
+        step = np.array(self.knots.step, float)
+        cells = np.ascontiguousarray((targets - self.knots.origin) / step)
+        coefficients = np.ascontiguousarray(self.coefficients, float)
+        scratch = np.empty(3, np.intp), np.empty((3, 4, 2)), np.empty((3, 3))
+        _undo(coefficients, index.astype(np.intp), cells, step, *scratch)
+        return cells * step + self.knots.origin

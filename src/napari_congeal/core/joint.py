@@ -1,0 +1,159 @@
+"""Joint alignment of the key images: locate them, search, then descend from coarse to fine."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from .bending import Bending
+from .camera import Camera
+from .ensemble import Ensemble, lattice
+from .fit import Fit
+from .locate import FOUND, features, locate, turn
+from .parallel import Steps, relay
+from .pattern import refined
+from .pyramid import Pyramid
+from .schedule import Schedule
+from .stack import Stack
+from .warps import Warps
+
+
+def part(begin: float, end: float, steps: Steps) -> Steps:
+    """Report `steps` as the stretch from `begin` to `end` of a larger job."""
+    return relay(steps, lambda fraction: begin + fraction * (end - begin))
+
+
+def key_count(stack: Stack) -> int:
+    """How many images are aligned jointly. More would add little to the consensus, and cost memory."""
+    return min(stack.count, int(np.clip(2**26 // (stack.channels * math.prod(stack.shape)), 32, 256)))
+
+
+def _locate(
+    pyramid: Pyramid, schedule: Schedule, camera: Camera
+) -> Steps[tuple[Schedule, Warps, np.ndarray]]:
+    """First warps, from the coarsest level that is sure of them, and which images were found."""
+    best: tuple[float, int, np.ndarray, np.ndarray, np.ndarray] | None = None
+    for level in range(schedule.located, -1, -1):
+        if best and (best[0] > 2 * FOUND or math.prod(pyramid.levels[level].shape) > 300**2):
+            break
+        images = np.concatenate(
+            (yield from pyramid.map(level, partial(features, use=camera.use, stripes=camera.stripes)))
+        )
+        shifts, scores = yield from locate(images)
+        if best is None or np.median(scores) > best[0] + 1:
+            best = np.median(scores), level, images, shifts, scores
+    assert best
+    _, level, images, shifts, scores = best
+    pixels, matrices = pyramid.levels[level], Warps.identity(len(scores)).matrices
+    matrices[:, :3, 3] = shifts
+    if schedule.settings.transform != "translation":
+        matrices, scores = yield from turn(images, matrices, scores, pixels.step * schedule.spacing)
+    return (
+        replace(schedule, located=level),
+        Warps(pixels.matrix @ matrices @ np.linalg.inv(pixels.matrix)),
+        scores > FOUND,
+    )
+
+
+def _begin(
+    stack: Stack, schedule: Schedule, camera: Camera, pattern: np.ndarray | None, start: Warps | None
+) -> Steps[tuple[Schedule, Ensemble]]:
+    """The key images, aligned on the coarse levels."""
+    pyramid = yield from part(
+        0, 0.3, Pyramid.build(stack, stack.blocks(key_count(stack)), schedule.levels, pattern)
+    )
+    warps = Warps(start.matrices[pyramid.index]) if start else Warps.identity(len(pyramid.index))
+    found, family, searches = np.ones(len(warps), bool), schedule.family, schedule.searches and not start
+    if searches:
+        schedule, warps, found = yield from part(0.3, 0.5, _locate(pyramid, schedule, camera))
+    trusted = found if found.sum() >= max(2, len(found) / 4) else np.ones_like(found)
+    ensemble = Ensemble(
+        pyramid,
+        camera,
+        Fit.plain(family.centred(warps, trusted), camera.low, camera.span),
+        trusted,
+        schedule.searched,
+    )
+    yield from part(0.5, 0.6, ensemble.expose())
+    rounds = 0
+    while searches and rounds < 10 and (yield from part(0.6, 0.7, ensemble.search(family, 1.0))) > 0.5:
+        rounds += 1
+    # Images that are unlike each other, or were far apart, need the smoothest level's long reach.
+    far = rounds or not searches or np.median(ensemble.report.match) < 0.9
+    for level in dict.fromkeys([schedule.searched if far else schedule.located, schedule.located]):
+        ensemble.go_to(level)
+        if schedule.settings.stages != "search":
+            yield from part(0.7, 1, ensemble.converge(family, 12))
+    return schedule, ensemble
+
+
+def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
+    """Whether the motion that was found explains at least half of what changes from image to image."""
+    fit, camera = replace(ensemble.fit, warps=Warps.identity(len(ensemble.fit))), ensemble.camera
+    still = Ensemble(ensemble.pyramid, camera, fit, ensemble.trusted, ensemble.level)
+    yield from still.expose()
+    noise = np.minimum(camera.noise_at(ensemble.pixels), 0.9 * ensemble.variance)
+    return bool((still.variance - noise) @ camera.use > 2 * (ensemble.variance - noise) @ camera.use)
+
+
+def begin(
+    stack: Stack, schedule: Schedule, camera: Camera, start: Warps | None
+) -> Steps[tuple[Schedule, Ensemble]]:
+    """The coarse alignment. What seems to be the camera's frame is left out, if the rest then moves as one."""
+    if camera.frame is not None:
+        pattern = (
+            np.zeros((stack.channels, *stack.shape), np.float32) if camera.pattern is None else camera.pattern
+        )
+        tried = yield from _begin(
+            stack, schedule, camera, np.where(camera.frame, np.float32(np.nan), pattern), start
+        )
+        if (yield from _follows_scene(tried[1])):
+            return tried
+    return (yield from _begin(stack, schedule, camera, camera.pattern, start))
+
+
+def _search_alone(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
+    for level, _, _ in schedule.linear:
+        ensemble.go_to(level)
+        for size in (1 / 2, 1 / 4) if level else (1, 1 / 2, 1 / 2, 1 / 4, 1 / 4, 1 / 8, 1 / 8, 1 / 16):
+            yield from ensemble.search(schedule.family, size)
+    yield from ensemble.gauss_newton(schedule.family, move=False)
+
+
+def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
+    """Take a coarse alignment to the finest level. Returns the B-spline's stiffness, if there is one."""
+    if schedule.settings.stages == "search":
+        yield from _search_alone(ensemble, schedule)
+        return None
+    stages = schedule.stages(
+        lattice(ensemble.fit.warps, schedule.levels[0], ensemble.trusted), schedule.settings.stiffness
+    )[1:]
+    # The camera's pattern is the clearer the better the images are aligned, and the other way round.
+    polish = 3 * bool(ensemble.camera.spectra)
+    stages += (stages or schedule.linear)[-1:] * polish
+    done = np.cumsum([0.0] + [math.prod(schedule.levels[stage.level].shape) for stage in stages])
+    stiffness = None
+    for number, (level, family, tile) in enumerate(stages):
+        here, end = done[number : number + 2] / done[-1]
+        ensemble.review()
+        if number >= len(stages) - polish:
+            pattern = yield from part(
+                here,
+                here,
+                refined(
+                    ensemble.pyramid,
+                    ensemble.fit,
+                    ensemble.consensus,
+                    ensemble.camera.spectra,
+                    ensemble.camera.noise * ensemble.camera.span**2,
+                ),
+            )
+            ensemble.pyramid = replace(ensemble.pyramid, pattern=pattern)
+        ensemble.go_to(level)
+        if isinstance(family, Bending):
+            ensemble.fit = replace(ensemble.fit, warps=family.adopt(ensemble.fit.warps))
+            family = replace(family, stiffness=stiffness or family.stiffness)
+        family = yield from part(here, end, ensemble.converge(family, 6 if level else 4, tile))
+        stiffness = family.stiffness if isinstance(family, Bending) else None
+    return stiffness
