@@ -22,9 +22,9 @@ def test_the_curve_falls_and_a_point_on_it_gives_its_lambda(result):
 
 def test_the_path_descends_through_both_stages(result, tmp_path):
     stages, points, lam = drain(Tradeoff(result).path())
-    assert stages[0] == "start"
+    assert list(dict.fromkeys(stages)) == ["start", "search", "gauss-newton"]
     costs = points @ (lam, 1)
-    assert costs[0] > costs[1] >= costs[-1]
+    assert costs[0] > costs[1] > costs[-1]
     result.save(tmp_path / "run.congeal")
     loaded = drain(Tradeoff(nc.load(tmp_path / "run.congeal", result.stack.data)).path())
     np.testing.assert_allclose(loaded.points, points[[0, -1]], rtol=0.1)

@@ -133,7 +133,9 @@ def draw_scan(figure: Any, data: Scan) -> Figure:
 def draw_sheet(figure: Any, data: Sheet, frames: Sequence[str] = ("own", "aligned")) -> Figure:
     figure = Figure((7, 4.4), layout="constrained") if figure is None else figure
     for axes, frame in zip(figure.subplots(1, len(frames), squeeze=False)[0], frames, strict=True):
-        cells = np.pad(getattr(data, frame), [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
+        cells = np.pad(
+            np.nan_to_num(getattr(data, frame)), [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan
+        )
         rows, columns = cells.shape[:2]
         extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
         aspect = cells.shape[2] / cells.shape[3]

@@ -116,8 +116,9 @@ class Tradeoff:
         now = self.result.patterns
         yield from (0.0 for _ in now.prepare())
         solution, stack = now.solution, now.stack
-        trail: tuple[tuple[str, Warps], ...]
-        keys, trail = np.arange(stack.count), (("end", solution.warps),)
+        keys, trail = solution.keys, solution.trail
+        if keys is None or not trail:
+            keys, trail = np.arange(stack.count), (("end", solution.warps),)
         rows = np.flatnonzero(solution.used[keys])
         number = min(len(rows), max(4, 2**22 // (stack.channels * math.prod(stack.shape))))
         rows = rows[np.linspace(0, len(rows) - 1, number).astype(int)]
