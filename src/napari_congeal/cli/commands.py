@@ -57,7 +57,7 @@ def _align_one(path: Path, folder: Path, options: Namespace, arguments: dict[str
     names |= {name: name + (".csv" if name == "matrices" else suffix) for name in options.also}
     for name in names.values():
         _check_output(folder / name, [*options.inputs, options.mask, options.reference], options.overwrite)
-    # All files appear together at the end, so a folder never mixes two runs.
+    # All files appear together at the end, so a run that stops leaves the old ones as they were.
     with _made(folder), ExitStack() as drafts, warnings.catch_warnings():
         warnings.simplefilter("ignore", nc.AlignmentWarning)  # the verdict says the same
         check_target(folder / names["aligned"], source.nbytes)
