@@ -14,8 +14,8 @@ from .warps import Warps
 
 _LEAST_AREA = 0.2  # of a cell's own, so that no warp comes near folding
 _MOST_KNOTS = 1000
-_SOFTEST = 10.0
-TENSION = 3
+_SOFTEST = 10.0  # any softer, and a field that has gone astray would argue for being softer still
+_TENSION = 2  # strain costs as much as bending does over this fraction of the image, inverted
 
 
 def knot_grids(shape: tuple[int, ...], spacing: np.ndarray, lattice: Grid) -> list[Grid]:
@@ -24,7 +24,9 @@ def knot_grids(shape: tuple[int, ...], spacing: np.ndarray, lattice: Grid) -> li
     grids: list[Grid] = []
     for cells in (4, 8, 16):
         step = np.maximum((size * spacing)[size > 1].max() / cells / spacing, 1)
-        counts = np.where(size > 1, np.ceil(extent / step - 1e-6).astype(int) + 3, 1)
+        counts = np.where(
+            np.isin(range(3), Grid(shape).free), np.ceil(extent / step - 1e-6).astype(int) + 3, 1
+        )
         if grids and (step[1:].max() < 6 or counts.prod() > _MOST_KNOTS):
             break
         origin = lattice.corners().mean(0)[:3] - step * (counts - 1) / 2
@@ -88,6 +90,10 @@ class Bending:
     stiffness: float
     chosen: bool  # by the user, so that it is not tuned
 
+    @property
+    def freedom(self) -> int:
+        return self._numbers.size
+
     def adopt(self, warps: Warps) -> Warps:
         """The same warps on this family's knots."""
         if not warps.spline:
@@ -126,7 +132,7 @@ class Bending:
             steps = [np.diff(np.eye(n), int(k == a), axis=0) for k, n in enumerate(self.knots.shape)]
             terms.append(
                 reduce(sparse.kron, [sparse.csr_array(s.T @ s) for s in steps])
-                / (cell[a] * side / TENSION) ** 2
+                / (cell[a] * side / _TENSION) ** 2
             )
         energy = sparse.kron(
             np.diag(self.spacing[self._axes] ** 2),
@@ -218,7 +224,7 @@ class Bending:
         if self.chosen:
             return self
         best = np.clip(max(decided, 0.1) / (bending + 1e-30), self.stiffness / 10, self.stiffness * 10)
-        return replace(self, stiffness=float(np.clip(best, _SOFTEST, 1e10)))
+        return replace(self, stiffness=float(np.clip(best, _SOFTEST, 1e6)))
 
     def like(self, other: "Bending") -> bool:
         return abs(np.log(self.stiffness / other.stiffness)) < 0.3

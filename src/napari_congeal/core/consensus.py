@@ -26,7 +26,8 @@ def _response(taps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
 def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndarray, float, float]:
     """The in-plane filter that gives the most informative gradient G of a noisy mean (Z, Y, X).
 
-    `single` and `noise` are the variances of an image and of the mean. Also returned: the scale that makes Σ G² equal Σ G · (the true
+    `single` is an image's variance times the number of parameters, and `noise` the mean's variance.
+    Also returned: the scale that makes Σ G² equal Σ G · (the true
     gradient), so that steps have the right length, and the noise power that G meets, per unit variance.
     """
     height, width = (min(_PATCH, size) for size in mean.shape[1:])
@@ -54,7 +55,7 @@ def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndar
     ay, ax = (np.abs(d) * (np.abs(k) / (2 * np.pi - np.abs(k))) ** 4 for d, k in ((dy, ky), (dx, kx)))
     bias = ((fy @ (np.add.outer(ay, ax) * (power - noise * colour))) * fx).sum(1)
     best = np.argmin(
-        (2 * single * variance * power.size / mean.size + 2 * bias**2) / np.maximum(signal, 1e-15) ** 2
+        (single * variance * power.size / mean.size + 2 * bias**2) / np.maximum(signal, 1e-15) ** 2
     )
     return _FILTERS[best], float(np.clip(signal[best] / total[best], 0.5, 4)), variance[best] / total[best]
 
@@ -77,7 +78,8 @@ class Consensus:
         variance: np.ndarray,
         noise: np.ndarray,
         tile: int,
-        stripes: tuple[int, ...] = (),
+        stripes: tuple[int, ...],
+        freedom: int,
     ) -> "Consensus":
         """Summarise a full density. `variance` is that of one image about the mean, for each channel."""
         count, mean = density.centre()
@@ -89,7 +91,9 @@ class Consensus:
         counts = np.maximum(count[:, *middles].reshape(len(count), -1), 1e-6)
         guide, colour = np.zeros((*mean.shape, 4), np.float32), np.ones(len(mean))
         for c, image in enumerate(fill(mean) if has_gaps(mean) else mean):
-            taps, scale, colour[c] = _best_filter(image, variance[c], variance[c] / max(counts[c].mean(), 1))
+            taps, scale, colour[c] = _best_filter(
+                image, freedom * variance[c], variance[c] / max(counts[c].mean(), 1)
+            )
             image = correlate(correlate(image, taps, 1), taps, 2)
             for axis in np.flatnonzero(np.array(grid.shape) > 1):
                 guide[c, ..., axis] = correlate(image, _DERIVATIVE * scale / grid.step[axis], axis)

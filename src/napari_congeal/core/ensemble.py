@@ -152,7 +152,12 @@ class Ensemble:
         density, camera = (yield from self._density(3.0, self.camera.endless)), self.camera
         noise = camera.noise_at(self.pixels) * camera.span**2
         self.consensus = Consensus.of(
-            density, self.variance, noise, tile or tile_side(self.pixels), camera.stripes
+            density,
+            self.variance,
+            noise,
+            tile or tile_side(self.pixels),
+            camera.stripes,
+            family.freedom if family else 1,
         )
         settled = 0.4 * max(self.pixels.step[1:]) if move else np.inf
         fit, reports = yield from self._map(

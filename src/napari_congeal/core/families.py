@@ -20,6 +20,10 @@ class Step(NamedTuple):
 
 
 class Family(Protocol):
+    @property
+    def freedom(self) -> int:
+        """The number of parameters."""
+
     def step(self, warps: Warps, tensor: np.ndarray, force: np.ndarray, tiles: Grid) -> Step:
         """Minimise Σ_tiles ½ sᵀ tensor s − forceᵀ s over the family's small shifts s, and apply them."""
 
@@ -64,10 +68,14 @@ class Linear:
     def named(cls, name: str, shape: tuple[int, ...], spacing: np.ndarray) -> "Linear":
         """The family `name` for images of `shape` whose pixels have the size `spacing`."""
         physical = Grid(shape, tuple((1 - np.array(shape)) / 2 * spacing), tuple(spacing)).matrix
-        generators = _generators(name, [axis for axis in range(3) if shape[axis] > 1])
+        generators = _generators(name, Grid(shape).free)
         moves = np.linalg.inv(physical) @ generators * np.append(spacing * shape / np.sqrt(12), 1)
         generators /= np.linalg.norm(moves, axis=(1, 2), keepdims=True)
         return cls(np.linalg.inv(physical) @ generators @ physical)
+
+    @property
+    def freedom(self) -> int:
+        return len(self.generators)
 
     def moved(self, warps: Warps, amounts: np.ndarray) -> Warps:
         """The warps after going `amounts` (..., P) along the generators."""

@@ -70,6 +70,7 @@ class Course:
                         noise,
                         stage.tile or tile_side(pixels),
                         camera.stripes,
+                        stage.family.freedom,
                     ),
                 )
             )

@@ -135,7 +135,6 @@ def weigh(m: Moments, consensus: Consensus) -> Weights:
     usual += consensus.variance[:, None].astype(np.float32)  # an empty background makes the median too low
     # Where the scene is steep, a residual may be only the misalignment that this step is about to remove.
     tile = 1 / (1 + np.minimum(energy / (3 * usual + steep), 1e6) ** 2)
-
     scatter = (tile * m.rr).sum(-1) / ((tile * m.n).sum(-1) + 1e-9) + _LEAST_VARIANCE
     by_chance = scatter * _PIXELS_PER_SAMPLE**grid.ndim * (tile * (m.n > 0)).sum(-1)
     offset = np.clip(1 - 1.5 * by_chance / ((tile * m.r**2 / count).sum(-1) + 1e-30), 0, 0.98)
@@ -227,8 +226,11 @@ def step(
         force /= np.maximum(1 + change, 0.7)
         trust = w.tile * (use / (w.variance * consensus.colour))[..., None]
         tensor, force = np.einsum("abkct,kct->ktab", tensor, trust), np.einsum("akct,kct->kta", force, trust)
-        warps, shifts, error, evidence = family.step(warps, tensor, force, tiles)
+        # Residuals that are more than noise are smooth, and so hold less evidence than their pixels suggest.
+        # It shows as tiles that pull apart harder than their variance allows.
         seen = np.einsum("ktaa->kt", tensor)  # what has no detail may wander without harm
+        excess = np.maximum((force**2).sum((1, 2)) / (seen.sum(1) + 1e-9), 1)[:, None, None]
+        warps, shifts, error, evidence = family.step(warps, tensor / excess[..., None], force / excess, tiles)
         moved = np.sqrt(((shifts**2).sum(-1) * seen).sum(-1) / (seen.sum(-1) + 1e-9))
 
     count = np.maximum(m.n.sum((1, 2)), 1)

@@ -19,6 +19,11 @@ class Grid:
         return sum(size > 1 for size in self.shape)
 
     @property
+    def free(self) -> list[int]:
+        """The axes along which an image of this shape can show motion. A few planes cannot, along z."""
+        return [axis for axis, least in enumerate((5, 2, 2)) if self.shape[axis] >= least]
+
+    @property
     def matrix(self) -> np.ndarray:
         """The (4, 4) map from sample indices to coordinates."""
         matrix = np.diag([*self.step, 1.0])

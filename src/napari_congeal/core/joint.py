@@ -10,7 +10,7 @@ from .bending import Bending
 from .camera import Camera
 from .ensemble import Ensemble, lattice
 from .fit import Fit
-from .locate import FOUND, features, locate, turn
+from .locate import FOUND, Located, features, locate, turn
 from .parallel import Steps, relay
 from .pattern import refined
 from .pyramid import Pyramid
@@ -33,27 +33,24 @@ def _locate(
     pyramid: Pyramid, schedule: Schedule, camera: Camera
 ) -> Steps[tuple[Schedule, Warps, np.ndarray]]:
     """First warps, from the coarsest level that is sure of them, and which images were found."""
-    best: tuple[float, int, np.ndarray, np.ndarray, np.ndarray] | None = None
+    best: tuple[float, int, np.ndarray, Located] | None = None
     for level in range(schedule.located, -1, -1):
         if best and (best[0] > 2 * FOUND or math.prod(pyramid.levels[level].shape) > 300**2):
             break
-        images = np.concatenate(
-            (yield from pyramid.map(level, partial(features, use=camera.use, stripes=camera.stripes)))
-        )
-        shifts, scores = yield from locate(images)
-        if best is None or np.median(scores) > best[0] + 1:
-            best = np.median(scores), level, images, shifts, scores
+        parts = yield from pyramid.map(level, partial(features, use=camera.use, stripes=camera.stripes))
+        found = yield from locate(images := np.concatenate(parts))
+        if best is None or np.median(found.scores) > best[0] + 1:
+            best = np.median(found.scores), level, images, found
     assert best
-    _, level, images, shifts, scores = best
+    _, level, images, (shifts, scores, evolving) = best
     pixels, matrices = pyramid.levels[level], Warps.identity(len(scores)).matrices
     matrices[:, :3, 3] = shifts
-    if schedule.settings.transform != "translation":
+    if evolving:  # on coarse levels, distant images would find chance likenesses and drift towards them
+        level = max(level - 2, 0)
+    elif schedule.settings.transform != "translation":
         matrices, scores = yield from turn(images, matrices, scores, pixels.step * schedule.spacing)
-    return (
-        replace(schedule, located=level),
-        Warps(pixels.matrix @ matrices @ np.linalg.inv(pixels.matrix)),
-        scores > FOUND,
-    )
+    warps = Warps(pixels.matrix @ matrices @ np.linalg.inv(pixels.matrix))
+    return replace(schedule, located=level), warps, scores > FOUND
 
 
 def _begin(
@@ -153,7 +150,10 @@ def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
         ensemble.go_to(level)
         if isinstance(family, Bending):
             ensemble.fit = replace(ensemble.fit, warps=family.adopt(ensemble.fit.warps))
-            family = replace(family, stiffness=stiffness or family.stiffness)
+            family = replace(
+                family,
+                stiffness=family.stiffness if family.chosen else min(stiffness or family.stiffness, 1e4),
+            )
         family = yield from part(here, end, ensemble.converge(family, 6 if level else 4, tile))
         stiffness = family.stiffness if isinstance(family, Bending) else None
     return stiffness

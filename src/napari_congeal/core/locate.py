@@ -1,6 +1,7 @@
 """The search over all shifts at once, by FFT. It brings the images within reach of the local steps."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import fft
@@ -111,7 +112,9 @@ class Target:
         chance = np.maximum(energy, 0.15 * energy.max() + 1e-9) * _SAMPLE ** np.count_nonzero(
             np.array(shape) > 1
         )
-        return cls(spectrum, 1 / np.sqrt(chance, dtype=np.float32), origin)
+        scale = 1 / np.sqrt(chance, dtype=np.float32)
+        scale[1:] *= 0 in Grid(shape).free
+        return cls(spectrum, scale, origin)
 
     def find(self, images: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shift of each image's features, and its score. One that is not found stays at `expected`."""
@@ -157,17 +160,23 @@ def _heap(images: np.ndarray, shifts: np.ndarray) -> float:
     return float((_pile(images, shifts)[0] ** 2).sum() - images.ravel() @ images.ravel())
 
 
-def locate(images: np.ndarray) -> Steps[tuple[np.ndarray, np.ndarray]]:
-    """Shifts (K, 3) that bring features together, and each image's score against the others."""
+class Located(NamedTuple):
+    shifts: np.ndarray  # (K, 3)
+    scores: np.ndarray  # each image's, against the others
+    evolving: bool  # neighbours match far better than the stack as a whole, as serial sections do
+
+
+def locate(images: np.ndarray) -> Steps[Located]:
+    """Find the shifts that bring features together."""
     shifts, scores = np.zeros((len(images), 3)), np.zeros(len(images))
     rows = np.flatnonzero(images.any((1, 2, 3, 4)))
     if len(rows) < 2:
-        return shifts, scores
+        return Located(shifts, scores, False)
     images, shape = images[rows], images.shape[2:]
 
     # Neighbours give a first guess, which is kept if it piles the images up better than leaving them be.
-    links, sure = Target.of(images[:-1], np.zeros(3), shape).find(images[1:], shifts[rows[1:]])
-    sure = sure > FOUND + 1
+    links, nearby = Target.of(images[:-1], np.zeros(3), shape).find(images[1:], shifts[rows[1:]])
+    sure = nearby > FOUND + 1
     links[~sure] = np.median(links[sure], 0) if sure.mean() > 0.5 else 0
     starts = [shifts[rows], np.cumsum([np.zeros(3), *links], 0)]
     found = max(starts, key=lambda start: _heap(images, start))
@@ -188,7 +197,7 @@ def locate(images: np.ndarray) -> Steps[tuple[np.ndarray, np.ndarray]]:
     if _heap(images, 0 * found) > 0.4 * _heap(images, found):
         found[score < SURE] = 0
     shifts[rows], scores[rows] = found, score
-    return shifts, scores
+    return Located(shifts, scores, bool(np.median(nearby) > 1.3 * max(np.median(score), 2 * FOUND)))
 
 
 def turn(

@@ -60,18 +60,17 @@ class Schedule:
         return [stage for stage in self.linear if not bending or stage.level >= bending[0].level] + bending
 
     def _bending(self, lattice: Grid, stiffness: float | None) -> list[Stage]:
-        """Ever finer knots, each on the level where a cell spans 8 to 16 samples, then the finest level."""
+        """Ever finer knots, each on the level where a cell spans 8 to 16 samples, then the finer levels."""
         if self.settings.transform != "bspline":
             return []
         stages = []
         for knots in knot_grids(self.levels[0].shape, self.spacing, lattice):
-            cell = knots.step[2]
-            level = max(sum(cell >= 8 * grid.step[2] for grid in self.levels) - 1, 0)
-            family = Bending(knots, self.spacing, stiffness or 1000.0, stiffness is not None)
-            stages.append(Stage(min(level, self.located), family))
-        if stages[-1].level:
-            stages.append(Stage(0, family))
+            level = max(sum(knots.step[2] >= 8 * grid.step[2] for grid in self.levels) - 1, 0)
+            family = Bending(knots, self.spacing, stiffness or 100.0, stiffness is not None)
+            stages.append((min(level, self.located), family))
+        stages += [(level, family) for level in range(stages[-1][0] - 1, -1, -1)]
+        # Four tiles to a cell follow the spline closely enough.
         return [
-            s._replace(tile=int(np.clip(s.family.knots.step[2] / self.levels[s.level].step[2] / 4, 2, 16)))
-            for s in stages
+            Stage(level, family, int(np.clip(family.knots.step[2] / self.levels[level].step[2] / 4, 2, 16)))
+            for level, family in stages
         ]

@@ -136,7 +136,9 @@ def _conclude(outcome: _Outcome, schedule: Schedule, camera: Camera, framed: boo
     excess = np.median(verdict.finest.variance[used], 0) / (camera.noise_at(schedule.levels[0]) + 1e-12)
     noise = camera.noise * np.minimum(excess * len(fit) / max(len(fit) - (not framed), 1), 1)
     sigma = max(math.sqrt(np.average(noise, weights=camera.use)), 1e-3)
-    reasons = verdict.reasons(noisy=np.average(excess, weights=camera.use) < 4)
+    reasons = verdict.reasons(
+        noisy=np.average(excess, weights=camera.use) < 4, side=max(schedule.levels[0].shape)
+    )
     quality = {
         "match": verdict.match,
         "standard_error": np.where(verdict.lost, np.nan, verdict.finest.error),

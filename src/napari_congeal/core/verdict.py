@@ -30,25 +30,24 @@ class Verdict:
         typical = np.median(score)
         lost = ~(score > (min(_MATCHED, 0.3 * typical) if typical > _MATCHED + 1 else _MATCHED))
         around = np.minimum(ndimage.median_filter(match, 7, mode="mirror"), np.median(match))
-        # How low is too low depends on how much the images differ anyway, on the scale where that is even.
-        spread = 1.5 * np.median(np.abs(np.arctanh(0.999 * match) - np.arctanh(0.999 * around)))
-        unlike = (match < 0.6 * around) & (
-            np.arctanh(0.999 * around) - np.arctanh(0.999 * match) > 6 * spread
-        )
+        # How low is too low depends on how much the images differ anyway.
+        drop = np.arctanh(0.999 * around) - np.arctanh(0.999 * match)
+        unlike = (match < 0.6 * around) & (drop > 9 * np.median(np.abs(drop)))
         return cls(match, lost, unlike & ~lost, levels[0])
 
     @property
     def used(self) -> np.ndarray:
         return ~(self.lost | self.unlike)
 
-    def reasons(self, noisy: bool) -> np.ndarray:
+    def reasons(self, noisy: bool, side: float) -> np.ndarray:
         """Why each image is flagged, or an empty string.
 
         `noisy` says that the images differ by little more than noise. If they are different specimens
-        there is no true position to be far from, and only an unusual uncertainty is worth a flag.
+        there is no true position to be far from, and only an unusual uncertainty is worth a flag, or one
+        that is large beside an image's `side`.
         """
         report = self.finest
-        doubtful = _DOUBTFUL if noisy else max(_DOUBTFUL, 3 * np.median(report.error))
+        doubtful = _DOUBTFUL if noisy else max(_DOUBTFUL, min(3 * np.median(report.error), side / 12))
         causes = {
             "blank": self.lost & (self.match == 0),
             "matches no other image": self.lost,

@@ -43,7 +43,7 @@ class Warps:
         return images(matrices @ grid.matrix, grid.shape, field)
 
     def pull(self, block: np.ndarray, grid: Grid, order: int = 3) -> np.ndarray:
-        """Resample (B, C, Z, Y, X) images onto a grid of the aligned frame, with NaN where they saw nothing."""
+        """Resample (B, C, Z, Y, X) images onto a grid of the aligned frame. What they did not see is NaN."""
         return self.sample(Sampler.of(block, order), grid)
 
     def push(self, block: np.ndarray, grid: Grid, shape: tuple[int, ...], order: int = 3) -> np.ndarray:
