@@ -142,7 +142,7 @@ class Tradeoff:
         y, x = (
             np.linspace(ends[0], ends[1], min(int(np.ptp(ends, axis=0).max()) + 1, 600)).round().astype(int).T
         )
-        before, values = (yield from self._before()), np.linspace(-0.1, 1.1, 240)
+        before, values = (yield from self._before()), np.linspace(-0.15, 1.25, 280)
         densities = (each.density_at((c, z, y, x), values) for each in (before, now))
         return Scan(now.mean[c, z], ends, values, *densities)
 
@@ -185,7 +185,7 @@ class Tradeoff:
         yield from (0.0 for _ in now.prepare())
         if now.density == "histogram":
             return np.geomspace(0.01, 10, number)
-        return np.geomspace(now.sigma**2 / 5, max(40 * now.sigma**2, 4 * now.deviation**2), number)
+        return np.geomspace(now.sigma**2 / 5, max(40 * now.sigma**2, min(4 * now.deviation**2, 0.5)), number)
 
     def _before(self) -> Steps[Templates]:
         now = self.result.patterns

@@ -17,7 +17,7 @@ class Canvas(FigureCanvasQTAgg):
         super().__init__(Figure(layout="constrained"))
         self._viewer = viewer
         self.drawing: Callable[[Figure], Any] | None = None
-        self.setMinimumSize(290, 400)
+        self.setMinimumSize(290, 440)
         viewer.events.theme.connect(self._redraw)
         self._redraw()
 
