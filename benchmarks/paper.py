@@ -53,7 +53,9 @@ def toy_example(figure):
 
 
 def two_algorithms(figure, results):
-    soft = {(d, stages): align(softened(nc.datasets.digits(d).data), stages) for d in DIGITS for stages in STAGES}
+    soft = {
+        (d, stages): align(softened(nc.datasets.digits(d).data), stages) for d in DIGITS for stages in STAGES
+    }
     for row, stages in zip(figure.subfigures(2), STAGES, strict=True):
         result, parts = soft[0, stages], row.subfigures(1, 4, width_ratios=(2, 4, 4, 4))
         row.suptitle(STAGES[stages], fontweight="bold")

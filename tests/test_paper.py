@@ -22,7 +22,9 @@ def test_gradient_steps_end_in_two_modes_and_the_search_in_one():
 
 
 def test_two_gauss_newton_sweeps_cost_less_than_the_search_on_soft_digits(threes):
-    search, newton = (descent(align(softened(threes), stages))[:11, 2] for stages in ("search", "gauss-newton"))
+    search, newton = (
+        descent(align(softened(threes), stages))[:11, 2] for stages in ("search", "gauss-newton")
+    )
     assert newton[2] < search[-1] < search[0]
 
 

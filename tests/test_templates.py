@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import dask.array as da
 import numpy as np
 import pytest
+from scipy.ndimage import gaussian_filter
 from scipy.optimize import minimize
 
+import napari_congeal as nc
 from napari_congeal.core import templates as module
 from napari_congeal.core.grid import Grid
 from napari_congeal.core.stack import Stack
@@ -172,3 +174,20 @@ def test_a_cluster_gives_the_same_maps():
     with distributed.Client(processes=False, n_workers=2, threads_per_worker=1, **loopback):
         entropy = fitted(da.from_array(images, chunks=(50, 30, 30)), 0.02).entropy
     np.testing.assert_array_equal(entropy, fitted(images, 0.02).entropy)
+
+
+def test_align_gives_templates_3_db_closer_to_the_scene_than_the_aligned_images():
+    rng = np.random.default_rng(4)
+    scene = gaussian_filter(rng.normal(size=(104, 104)), 2)
+    clean = np.array([scene[y : y + 96, x : x + 96] for y, x in rng.integers(0, 8, (20, 2))])
+    result = nc.align(clean + rng.normal(0, 0.04, clean.shape))
+    stacks = (result.transforms.apply(clean), result.aligned, result.templates)
+    assert decibels(*(stack[:, 12:-12, 12:-12] for stack in stacks)) > 3
+
+
+@pytest.mark.filterwarnings("ignore::napari_congeal.AlignmentWarning")
+def test_align_keeps_the_templates_of_masks_binary():
+    masks = 7 * (nc.datasets.digits(0).data[:40] > 127).astype(np.uint8)
+    result = nc.align(masks, "affine", density="histogram")
+    assert np.unique(result.templates.round(4)).tolist() == [0, 7]
+    assert result.entropy.min() == 0 and result.entropy.max() == pytest.approx(np.log(2), abs=0.01)
