@@ -4,6 +4,7 @@ python benchmarks/large.py [--frames 4000] [--folder SCRATCH]
 """
 
 import argparse
+import ctypes
 import json
 import resource
 import subprocess
@@ -60,6 +61,7 @@ def measure(job: str, path: Path, limit: int) -> dict[str, float]:
     )
     del warm
     stack = source[:] if job.startswith("numpy") else source
+    ctypes.CDLL(None).malloc_trim(0)  # or the job would reuse freed memory unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start, cpu = memory("VmRSS"), time.perf_counter(), time.process_time()
     result = nc.align(stack, progress=False)

@@ -148,8 +148,9 @@ def runs(data: Any, axis: int, ranges: list[range]) -> list[Run]:
         return [ListRun(data.images[r.start : r.stop], data.shape[1:], data.dtype) for r in ranges]
     found: list[Run] = []
     image = math.prod(data.shape) // data.shape[axis] * data.dtype.itemsize
-    room = min(CACHE_BYTES / image, data.shape[axis] / 2)  # in images: a lazy stack is never held whole
-    for group in _grouped(data, axis, ranges, min(READ_BYTES / image, room / 2), room / 2):
+    room = min(CACHE_BYTES / image, 0.75 * data.shape[axis])  # in images: never the whole stack
+    most = min(room / 2, data.shape[axis] / 4)
+    for group in _grouped(data, axis, ranges, min(READ_BYTES / image, most), most):
         slab = Slab(data, axis, group)
         if len(group) > 1:
             slab.name, slab.share = uuid.uuid4().hex, sum(map(len, group)) / room
