@@ -150,7 +150,7 @@ class Frame:
     def intensity_change(self, shape: np.ndarray, structure: np.ndarray) -> np.ndarray:
         """G x, where xᵀ G x is the squared change of intensity that the displacements x make.
 
-        `structure` (d, d, Z, Y, X) is the mean of ∇g ∇gᵀ. G, of knots squared, is never formed.
+        `structure` (d, d, Z, Y, X) is ∇ḡ ∇ḡᵀ. G, of knots squared, is never formed.
         """
         field = self.spline(shape).field(self.grid)[0, self.axes]
         ridge = _RIDGE * np.trace(structure).mean()

@@ -82,12 +82,11 @@ def learn(
 
     `warps` are on the frame's knots, and `span` (C,) is the range of each channel.
     """
-    count, blocks, channels, d = int(used.sum()), stack.blocks(), stack.channels, len(frame.axes)
+    count, blocks = int(used.sum()), stack.blocks()
     each = blocks, [warps[block.index] for block in blocks], [used[block.index] for block in blocks]
     scale = (1 / span).astype(np.float32)[:, None, None, None]
-    sums = yield from staged("Mean texture", add_up(stack, partial(_sums, frame, scale), *each))
-    mean, coverage, structure = np.split((sums / count).astype(np.float32), [channels, 2 * channels])
-    structure = structure.reshape(d, d, *frame.grid.shape)
+    sums = yield from staged("Mean texture", add_up(stack, partial(_sums, frame), *each))
+    mean, coverage = (sums / count).astype(np.float32)
     # Pixels that few images saw hold mostly made-up values: they follow the modes, but hardly steer them.
     pixel_weights = scale * np.sqrt(np.maximum(coverage, 0.01))
     deviations = partial(_deviations, frame, mean, pixel_weights)
@@ -96,6 +95,9 @@ def learn(
     texture = yield from _stream(stack, deviations, each, rank, mean.size)
     parts = yield from staged("Scores", run(stack, partial(_texture_weights, texture, deviations), *each[:2]))
 
+    # The mean's gradient, not each image's: moving noise, or detail that no mode draws, is no change of shape.
+    slopes = np.array(np.gradient(mean, axis=[1 + axis for axis in frame.axes])) * pixel_weights
+    structure = np.einsum("ac...,bc...->ab...", slopes, slopes)
     energy = frame.gather(np.trace(structure)).astype(float) + _STILL**2
     knot_weights = energy / energy.sum()
     poses, shapes = frame.split(warps, knot_weights)
@@ -137,13 +139,10 @@ def learn(
     return modes, joined @ (axes / sd).T, poses
 
 
-def _sums(frame: Frame, scale: np.ndarray, block: Block, warps: Warps, used: np.ndarray) -> np.ndarray:
-    """The sums of g, of where it was seen and of ∇g ∇gᵀ, one after the other along the channel axis."""
+def _sums(frame: Frame, block: Block, warps: Warps, used: np.ndarray) -> np.ndarray:
+    """The sums of the textures, and of where they were seen."""
     pulled = warps.pull(block.read(), frame.grid)
-    textures, seen = fill(pulled)[used], np.isfinite(pulled[used])
-    slopes = np.array(np.gradient(textures * scale, axis=[2 + axis for axis in frame.axes])) * seen
-    structure = np.einsum("aic...,bic...->ab...", slopes, slopes).reshape(-1, *frame.grid.shape)
-    return np.concatenate([textures.sum(0, dtype=float), seen.sum(0), structure])
+    return np.array([fill(pulled)[used].sum(0, dtype=float), np.isfinite(pulled[used]).sum(0)])
 
 
 def _deviations(
