@@ -90,10 +90,6 @@ class Bending:
     stiffness: float
     chosen: bool  # by the user, so that it is not tuned
 
-    @property
-    def freedom(self) -> int:
-        return self._numbers.size
-
     def adopt(self, warps: Warps) -> Warps:
         """The same warps on this family's knots."""
         if not warps.spline:

@@ -1,6 +1,7 @@
 """What the images share in one sweep: the density, and the gradient that steers every warp."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import fft
@@ -26,7 +27,7 @@ def _response(taps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
 def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndarray, float, float]:
     """The in-plane filter that gives the most informative gradient G of a noisy mean (Z, Y, X).
 
-    `single` is an image's variance times the number of parameters, and `noise` the mean's variance.
+    `single` is an image's variance over the share of aliasing that does not average out, squared, and `noise` the mean's variance.
     Also returned: the scale that makes Σ G² equal Σ G · (the true
     gradient), so that steps have the right length, and the noise power that G meets, per unit variance.
     """
@@ -55,7 +56,7 @@ def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndar
     ay, ax = (np.abs(d) * (np.abs(k) / (2 * np.pi - np.abs(k))) ** 4 for d, k in ((dy, ky), (dx, kx)))
     bias = ((fy @ (np.add.outer(ay, ax) * (power - noise * colour))) * fx).sum(1)
     best = np.argmin(
-        (single * variance * power.size / mean.size + 2 * bias**2) / np.maximum(signal, 1e-15) ** 2
+        (2 * single * variance * power.size / mean.size + 2 * bias**2) / np.maximum(signal, 1e-15) ** 2
     )
     return _FILTERS[best], float(np.clip(signal[best] / total[best], 0.5, 4)), variance[best] / total[best]
 
@@ -65,7 +66,7 @@ class Consensus:
     density: Density
     guide: np.ndarray  # (C, Z, Y, X, 4): the gradient along z, y and x, then the mean; NaN where unseen
     tile: tuple[int, ...]  # the box of samples over which a warp is taken to be one shift
-    share: np.ndarray  # (C, tiles): the part that one image has in the mean
+    counts: np.ndarray  # (C, tiles): the weight of the images that saw each tile
     colour: np.ndarray  # (C,): the noise power that the gradient meets, per unit of residual variance
     variance: np.ndarray  # (C,): of a typical image about the mean
     noise: np.ndarray  # (C,): the variance that the camera's noise leaves at this level, in the input's units
@@ -79,7 +80,7 @@ class Consensus:
         noise: np.ndarray,
         tile: int,
         stripes: tuple[int, ...],
-        freedom: int,
+        aliasing: float,
     ) -> "Consensus":
         """Summarise a full density. `variance` is that of one image about the mean, for each channel."""
         count, mean = density.centre()
@@ -88,11 +89,11 @@ class Consensus:
         middles = np.ix_(
             *(np.minimum(np.arange(0, n, t) + t // 2, n - 1) for n, t in zip(grid.shape, box, strict=True))
         )
-        counts = np.maximum(count[:, *middles].reshape(len(count), -1), 1e-6)
+        counts = np.ascontiguousarray(count[:, *middles].reshape(len(count), -1))
         guide, colour = np.zeros((*mean.shape, 4), np.float32), np.ones(len(mean))
         for c, image in enumerate(fill(mean) if has_gaps(mean) else mean):
             taps, scale, colour[c] = _best_filter(
-                image, freedom * variance[c], variance[c] / max(counts[c].mean(), 1)
+                image, variance[c] / aliasing**2, variance[c] / max(counts[c].mean(), 1)
             )
             image = correlate(correlate(image, taps, 1), taps, 2)
             for axis in np.flatnonzero(np.array(grid.shape) > 1):
@@ -101,7 +102,7 @@ class Consensus:
             seen = np.minimum(count, np.median(count))[..., None]
             guide -= (guide * seen).sum(axis - 1, keepdims=True) / (seen.sum(axis - 1, keepdims=True) + 1e-9)
         guide[..., 3] = mean
-        return cls(density, guide, box, 1 / counts, colour, variance, noise, stripes)
+        return cls(density, guide, box, counts, colour, variance + 1e-9, noise, stripes)
 
     def without_stripes(self, patterns: np.ndarray) -> np.ndarray:
         """The patterns, less whatever part of their residual is constant along a stripe."""
@@ -121,7 +122,7 @@ class Consensus:
     def grid(self) -> Grid:
         return self.density.grid
 
-    @property
+    @cached_property
     def tiles(self) -> Grid:
         return self.grid.binned(self.tile)
 

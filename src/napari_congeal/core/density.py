@@ -10,8 +10,8 @@ from .grid import Grid
 from .jit import jit
 
 _TILE = 256  # pixels whose bins lie together in memory
-# Sums are in fixed point, so that their order cannot matter. 256 images of values up to 127 fit in int32.
-_UNIT, _LIMIT = 2.0**16, 127
+# Sums are in fixed point, so that their order cannot matter. This many images fit in int32.
+MOST_IMAGES, _UNIT, _LIMIT = 256, 2.0**16, 127
 _LOCKS = [threading.Lock() for _ in range(8)]
 
 
@@ -57,49 +57,71 @@ def _add(
 
 
 @jit
-def _read(
-    table: np.ndarray, images: np.ndarray, first: float, width: float, floor: np.ndarray, shift: np.ndarray,
-    mass: np.ndarray, value: np.ndarray, place: np.ndarray, moment: np.ndarray,
-) -> None:  # fmt: skip
+def _shift(
+    table: np.ndarray,
+    images: np.ndarray,
+    first: float,
+    width: float,
+    floor: np.ndarray,
+    shift: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    value, place, mass, moment = scratch[0], scratch[1], scratch[2], scratch[3]
     channels, tiles, bins = table.shape[:3]
     for channel in range(channels):
         for tile in range(tiles):
             part = slice(tile * _TILE, (tile + 1) * _TILE)
             for i in range(len(images)):
-                values, near, pull = images[i, channel, part], mass[i, channel, part], shift[i, channel, part]
-                _bin(values, first, width, bins, value, place)
-                own = floor[i]
-                for j in range(len(values)):
-                    near[j], moment[j] = 0, 0
+                out, own = shift[i, channel, part], floor[i]
+                _bin(images[i, channel, part], first, width, bins, value, place)
+                for j in range(len(out)):
+                    mass[j], moment[j] = 0, 0
                 for b in range(bins):
                     counts, sums = table[channel, tile, b, 0], table[channel, tile, b, 1]
-                    for j in range(len(values)):
-                        share = _share(place[j], b) * np.float32(1 / _UNIT)
-                        near[j] += share * np.float32(counts[j])
+                    for j in range(len(out)):
+                        share = _share(place[j], b)
+                        mass[j] += share * np.float32(counts[j])
                         moment[j] += share * np.float32(sums[j])
-                for j in range(len(values)):
-                    pull[j] = (value[j] * near[j] - moment[j]) / (near[j] + own)
+                for j in range(len(out)):
+                    out[j] = (value[j] * mass[j] - moment[j]) / (mass[j] + own)
 
 
 @jit
-def _leave_out(
-    mass: np.ndarray,
-    images: np.ndarray,
-    own: np.ndarray,
-    weights: np.ndarray,
-    first: float,
-    width: float,
-    bins: int,
-) -> None:
-    for i in range(len(mass)):
-        weight = np.float32(weights[i])
-        for j in range(mass.shape[1]):
-            here, there = _place(images[i, j], first, width, bins), _place(own[i, j], first, width, bins)
-            below = np.floor(here)
-            overlap = _share(here, below) * _share(there, below) + (here - below) * _share(
-                there, below + np.float32(1)
-            )
-            mass[i, j] = max(mass[i, j] - weight * overlap, np.float32(0))
+def _saving(
+    table: np.ndarray, images: np.ndarray, own: np.ndarray, weights: np.ndarray, first: float, width: float,
+    use: np.ndarray, stride: int, scratch: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    value, place, before, mass, total = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
+    channels, tiles, bins = table.shape[:3]
+    for channel in range(channels):
+        for tile in range(0, tiles if use[channel] else 0, stride):
+            part = slice(tile * _TILE, (tile + 1) * _TILE)
+            for i in range(len(images)):
+                values, weight = images[i, channel, part], weights[i]
+                _bin(own[i, channel, part], first, width, bins, value, before)
+                _bin(values, first, width, bins, value, place)
+                for j in range(len(values)):
+                    mass[j], total[j] = 0, 0
+                for b in range(bins):
+                    counts = table[channel, tile, b, 0]
+                    for j in range(len(values)):
+                        others = np.float32(counts[j]) * np.float32(1 / _UNIT) - weight * _share(before[j], b)
+                        mass[j] += _share(place[j], b) * others
+                        total[j] += others
+                seen = np.float32(0)
+                for j in range(len(values)):
+                    # One image's worth of a flat density, and a fiftieth of the rest, keep p above zero.
+                    ratio = (mass[j] / width + np.float32(1) + total[j] * np.float32(0.02)) / (
+                        total[j] + np.float32(1)
+                    )
+                    mass[j] = ratio if place[j] >= 0 else np.float32(1)
+                    seen += np.float32(place[j] >= 0)
+                for start in range(0, len(values), 64):  # few logarithms, of products that cannot overflow
+                    product, run = 1.0, mass[start : min(start + 64, len(values))]
+                    for j in range(len(run)):
+                        product *= run[j]
+                    out[0, i] += np.log(product)
+                out[1, i] += seen
 
 
 @jit
@@ -117,7 +139,7 @@ def _centre(
             centre, seen = typical[channel, tile], count[channel, tile]
             for j in range(_TILE):
                 centre[j] = 0
-            for turn in range(4 if bins > 3 else 1):  # the plain mean, then reweighted means about the last
+            for turn in range(4 if bins > 4 else 1):  # the plain mean, then reweighted means about the last
                 narrow = np.float32(turn > 0) / reach
                 for j in range(_TILE):
                     weight[j], total[j] = 0, 0
@@ -183,29 +205,31 @@ class Density:
             with lock:
                 _add(self.table, flat, scaled, *self._scale, begin, end, *scratch)
 
-    def read(self, images: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each value t's distance t − m from its mean-shift point, and the weight of the values near it.
+    def shift(self, images: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each value t less its mean-shift point m, and each image's mean of −log p on a sample of its pixels.
 
-        `floor` (B,) is a weight of values just like t, so that a value far from all others is pulled nowhere.
+        The density holds the images with `weights`. Each is made up to a full weight at its own value, so
+        that a value far from all others is pulled nowhere.
         """
         flat = images.reshape(*images.shape[:2], -1)
-        shift, mass = np.empty_like(flat), np.empty_like(flat)
-        _read(
-            self.table,
-            flat,
-            *self._scale,
-            floor.astype(np.float32),
-            shift,
-            mass,
-            *np.empty((3, _TILE), np.float32),
+        shift, floor = np.empty_like(flat), ((0.7 * (1 - weights) + 0.001) * _UNIT).astype(np.float32)
+        _shift(self.table, flat, *self._scale, floor, shift, np.empty((4, _TILE), np.float32))
+        nats, pixels = self.saving(
+            images, images, weights, np.ones(self.channels, np.float32), 1 + self.table.shape[1] // 8
         )
-        return shift.reshape(images.shape), mass.reshape(images.shape)
+        return shift.reshape(images.shape), -nats / np.maximum(pixels, 1)
 
-    def mass(self, images: np.ndarray, own: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The weight of the values near each value, leaving out `own`, which was added with `weights`."""
-        mass = self.read(images, weights)[1]
-        _leave_out(*(a.reshape(len(a), -1) for a in (mass, images, own)), weights, *self._scale, self.bins)
-        return mass
+    def saving(
+        self, images: np.ndarray, own: np.ndarray, weights: np.ndarray, use: np.ndarray, stride: int = 1
+    ) -> np.ndarray:
+        """Σ log p over each image's values in the channels to `use`, and how many those are: (2, B).
+
+        `own` is how the images were added, with `weights`; each is left out of its own density.
+        """
+        images, own = (each.reshape(*each.shape[:2], -1) for each in (images, own))
+        out, scratch = np.zeros((2, len(images))), np.empty((5, _TILE), np.float32)
+        _saving(self.table, images, own, weights.astype(np.float32), *self._scale, use, stride, scratch, out)
+        return out
 
     def centre(self) -> tuple[np.ndarray, np.ndarray]:
         """The weight of the images that saw each pixel, and their typical value or NaN, each (C, *grid.shape).

@@ -10,7 +10,7 @@ import numpy as np
 
 from .camera import Camera
 from .consensus import Consensus
-from .density import Density
+from .density import MOST_IMAGES, Density
 from .families import Family, Linear
 from .fit import Fit
 from .gauss_newton import Report, step
@@ -22,7 +22,7 @@ from .search import search
 from .verdict import Verdict
 from .warps import Warps
 
-_TABLE_BYTES = 2**24
+_TABLE_BYTES = 2**25
 
 
 def lattice(warps: Warps, pixels: Grid, used: np.ndarray) -> Grid:
@@ -65,6 +65,8 @@ def descend(
 
 
 def _gather(images: np.ndarray, fit: Fit, *, pixels: Grid, endless: bool, total: Density) -> None:
+    if not fit.weight.all():
+        images, fit = images[fit.weight > 0], fit[fit.weight > 0]
     total.add(fit.patterns(Sampler.of(images, smooth=True, endless=endless), total.grid, pixels), fit.weight)
 
 
@@ -114,34 +116,56 @@ class Ensemble:
             weight = np.where(self.trusted, self.fit.weight, np.median(self.fit.weight[self.trusted]))
             self.trusted, self.fit = used, replace(self.fit, weight=weight * used)
 
-    def _density(self, breadth: float, endless: bool) -> Steps[Density]:
-        grid, use = lattice(self.fit.warps, self.pixels, self.trusted), self.camera.use
+    def _members(self) -> np.ndarray:
+        """The weights of as many images as a clean density needs, spread evenly, and 0 for the rest."""
+        last = self.reports[min(self.reports)] if self.reports else None
+        # The noisier or more varied the images, the more it takes. Half a level finer, the match is worse.
+        match = max(np.median(last.match[self.trusted]), 0.1) if last else 0.9
+        noise = (1 / match**2 - 1) * 3 ** (min(self.reports, default=0) > self.level)
+        wanted = int(np.clip(150 * noise, 16 if self.level < 2 else 64, MOST_IMAGES))
+        rows = np.flatnonzero(self.fit.weight)
+        # Multiples of the golden ratio fall into step with no period that the stack may have.
+        chosen = rows[np.argsort(np.arange(len(rows)) * (math.sqrt(5) - 1) / 2 % 1, kind="stable")[:wanted]]
+        weights = np.zeros(len(self.fit))
+        weights[chosen] = self.fit.weight[chosen]
+        return weights
+
+    def _density(self, fit: Fit, breadth: float, endless: bool) -> Steps[Density]:
+        grid, use = lattice(fit.warps, self.pixels, self.trusted), self.camera.use
+        # Many bins are of use only to tell apart what some images hold and others do not.
+        rejected = np.mean(self.reports[min(self.reports)].rejected[self.trusted]) if self.reports else 1
         room = _TABLE_BYTES // (8 * len(use) * math.prod(grid.shape))
-        most = int(np.clip(min(room, self.trusted.sum() // 2), 3, 12))
+        most = int(np.clip(room, 5, 12)) if rejected > 0.002 or breadth < 2 else 3
         density = Density.around(
             grid, len(use), breadth * math.sqrt(np.average(self.variance, weights=use)), most
         )
+        call = partial(_gather, pixels=self.pixels, endless=endless)
         yield from relay(
-            self.pyramid.map(
-                self.level, partial(_gather, pixels=self.pixels, endless=endless), self.fit, total=density
-            ),
+            self.pyramid.map(self.level, call, fit, where=fit.weight > 0, total=density),
             lambda done: done / 2,
         )
         return density
 
-    def _map(self, fn: Callable[..., Any], **shared: Any) -> Steps[tuple[Fit, list[Any]]]:
+    def _map(self, fn: Callable[..., Any], fit: Fit, **shared: Any) -> Steps[tuple[Fit, list[Any]]]:
         call = partial(fn, pixels=self.pixels, use=self.camera.use, **shared)
-        parts = yield from relay(self.pyramid.map(self.level, call, self.fit), lambda done: (1 + done) / 2)
+        parts = yield from relay(self.pyramid.map(self.level, call, fit), lambda done: (1 + done) / 2)
         return Fit.join([fit for fit, _ in parts]), [more for _, more in parts]
+
+    def _aliasing(self) -> float:
+        """The part of the sampling error that stays. It averages out if the sub-pixel phase varies."""
+        warps = self.fit.warps[self.trusted]
+        turned = np.median(np.abs(warps.matrices[:, :3, :3] - np.eye(3)).max((1, 2))) * max(self.pixels.shape)
+        return 0.1 if warps.spline else 1 / (1 + turned)
 
     def search(self, family: Linear, size: float) -> Steps[float]:
         """One sweep of the coordinate search, with steps of `size` samples. Returns the share that moved."""
-        density = yield from self._density(1.0, endless=False)
+        fit = replace(self.fit, weight=self._members())
+        density = yield from self._density(fit, 1.0, endless=False)
         fit, surprises = yield from self._map(
-            search, density=density, family=family, size=size * max(self.pixels.step[1:])
+            search, fit, density=density, family=family, size=size * max(self.pixels.step[1:])
         )
         moved = (fit.warps.matrices != self.fit.warps.matrices).any((1, 2))[self.trusted].mean()
-        self.fit = replace(fit, warps=family.centred(fit.warps, self.trusted))
+        self.fit = replace(self.fit, warps=family.centred(fit.warps, self.trusted))
         surprise = np.concatenate(surprises)[self.trusted].mean()
         self.sweeps.append(Sweep("search", self.level, density.sigma, 0.0, surprise, self.fit.warps))
         return float(moved)
@@ -149,7 +173,8 @@ class Ensemble:
     def gauss_newton(self, family: Family | None, tile: int | None = None, move: bool = True) -> Steps[None]:
         """One Gauss-Newton sweep. Unless a family is to `move` them, only gains and backgrounds change."""
         # A kernel a few times the residual's spread is as efficient as least squares on Gaussian noise.
-        density, camera = (yield from self._density(3.0, self.camera.endless)), self.camera
+        fit = replace(self.fit, weight=self._members())
+        density, camera = (yield from self._density(fit, 3.0, self.camera.endless)), self.camera
         noise = camera.noise_at(self.pixels) * camera.span**2
         self.consensus = Consensus.of(
             density,
@@ -157,11 +182,11 @@ class Ensemble:
             noise,
             tile or tile_side(self.pixels),
             camera.stripes,
-            family.freedom if family else 1,
+            self._aliasing(),
         )
         settled = 0.4 * max(self.pixels.step[1:]) if move else np.inf
         fit, reports = yield from self._map(
-            descend, consensus=self.consensus, family=family, endless=camera.endless, settled=settled
+            descend, fit, consensus=self.consensus, family=family, endless=camera.endless, settled=settled
         )
         report, trusted, warps = Report.join(reports), self.trusted, self.fit.warps
         self.reports[self.level], self.variance = report, np.median(report.variance[trusted], 0)

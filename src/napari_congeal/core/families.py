@@ -1,12 +1,14 @@
 """The linear warp families, and what the solver asks of any family."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations, product
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .grid import Grid
+from .jit import jit
 from .warps import Warps
 
 
@@ -20,10 +22,6 @@ class Step(NamedTuple):
 
 
 class Family(Protocol):
-    @property
-    def freedom(self) -> int:
-        """The number of parameters."""
-
     def step(self, warps: Warps, tensor: np.ndarray, force: np.ndarray, tiles: Grid) -> Step:
         """Minimise Σ_tiles ½ sᵀ tensor s − forceᵀ s over the family's small shifts s, and apply them."""
 
@@ -37,14 +35,47 @@ class Family(Protocol):
         """Whether tuning `other` into this family changed too little to sweep again for."""
 
 
+@jit
+def _product(left: np.ndarray, right: np.ndarray, scale: float, plus: float, out: np.ndarray) -> None:
+    """out = scale · left @ right + plus · identity, for 4 x 4 matrices; `out` may be `right`."""
+    for b in range(4):
+        column = right[0, b], right[1, b], right[2, b], right[3, b]
+        for a in range(4):
+            total = (
+                left[a, 0] * column[0]
+                + left[a, 1] * column[1]
+                + left[a, 2] * column[2]
+                + left[a, 3] * column[3]
+            )
+            out[a, b] = scale * total + plus * (a == b)
+
+
+@jit
+def _exponentials(matrices: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(matrices)):
+        for order in range(12, 0, -1):
+            _product(matrices[i], out[i], 1 / order, 1.0, out[i])
+
+
 def expm(matrices: np.ndarray) -> np.ndarray:
-    """The exponentials of many small matrices; scipy's takes them one at a time."""
-    scaled, result = matrices / 16, np.eye(4)
-    for order in range(8, 0, -1):
-        result = np.eye(4) + scaled @ result / order
-    for _ in range(4):
-        result = result @ result
-    return result
+    """The exponentials of many small motions, by their series. scipy's takes them one at a time."""
+    out = np.zeros(matrices.shape)
+    _exponentials(matrices.reshape(-1, 4, 4), out.reshape(-1, 4, 4))
+    return out
+
+
+@jit
+def _assemble(tensor: np.ndarray, jacobian: np.ndarray, out: np.ndarray) -> None:
+    """out = Σ_tiles Jᵀ tensor J."""
+    for i in range(len(tensor)):
+        for t in range(len(jacobian)):
+            s, j = tensor[i, t], jacobian[t]
+            for p in range(j.shape[1]):
+                z = s[0, 0] * j[0, p] + s[0, 1] * j[1, p] + s[0, 2] * j[2, p]
+                y = s[1, 0] * j[0, p] + s[1, 1] * j[1, p] + s[1, 2] * j[2, p]
+                x = s[2, 0] * j[0, p] + s[2, 1] * j[1, p] + s[2, 2] * j[2, p]
+                for q in range(p + 1):
+                    out[i, p, q] = out[i, q, p] = out[i, p, q] + z * j[0, q] + y * j[1, q] + x * j[2, q]
 
 
 def _generators(name: str, axes: list[int]) -> np.ndarray:
@@ -73,25 +104,27 @@ class Linear:
         generators /= np.linalg.norm(moves, axis=(1, 2), keepdims=True)
         return cls(np.linalg.inv(physical) @ generators @ physical)
 
-    @property
-    def freedom(self) -> int:
-        return len(self.generators)
-
     def moved(self, warps: Warps, amounts: np.ndarray) -> Warps:
         """The warps after going `amounts` (..., P) along the generators."""
-        matrices = warps.matrices @ expm(np.tensordot(amounts, self.generators, 1))
+        matrices = warps.matrices @ expm((amounts @ self.generators.reshape(-1, 16)).reshape(-1, 4, 4))
         # An image that matches nothing is pushed about at random. This only keeps its numbers finite.
         sound = (np.abs(matrices[:, :3, :3]).max((1, 2)) < 100) & (np.linalg.det(matrices) > 1e-3)
         return Warps(np.where(sound[:, None, None], matrices, warps.matrices), warps.spline)
 
+    @lru_cache(8)  # noqa: B019 - the family is a few small matrices
     def jacobian(self, tiles: Grid) -> np.ndarray:
         """(tiles, 3, P): how each parameter shifts each tile."""
-        return (tiles.points() @ self.generators[:, :3].transpose(1, 2, 0)).swapaxes(0, 1)
+        return np.ascontiguousarray(
+            (tiles.points() @ self.generators[:, :3].transpose(1, 2, 0)).swapaxes(0, 1)
+        )
 
     def step(self, warps: Warps, tensor: np.ndarray, force: np.ndarray, tiles: Grid) -> Step:
-        jacobian = np.ascontiguousarray(self.jacobian(tiles))
-        flat = jacobian.reshape(-1, len(self.generators))
-        hessian = flat.T @ (tensor @ jacobian).reshape(len(warps), *flat.shape)
+        jacobian = self.jacobian(tiles)
+        flat, hessian = (
+            jacobian.reshape(-1, len(self.generators)),
+            np.zeros((len(warps), *jacobian.shape[2:] * 2)),
+        )
+        _assemble(tensor, jacobian, hessian)
         # Damping keeps an image with no texture still. It does not change where the steps come to rest.
         reach = 2 * max(tiles.step) / 8
         covariance = np.linalg.inv(hessian + np.eye(flat.shape[1]) / (4 * max(reach, 1)) ** 2)

@@ -11,7 +11,7 @@ BINOMIAL = np.array([1, 3, 3, 1]) / 8
 
 
 @jit
-def _mirror(index: int, size: int) -> int:
+def mirror(index: int, size: int) -> int:
     if 0 <= index < size:
         return index
     index = abs(index) % max(2 * size - 2, 1)
@@ -55,7 +55,7 @@ def _correlate(
         if inner > 1:
             for j in range(length):
                 for k in range(len(taps)):
-                    offsets[k] = (o * size + _mirror(first + j * stride + k, size)) * inner
+                    offsets[k] = (o * size + mirror(first + j * stride + k, size)) * inner
                 _combine(source, offsets, taps, out, (o * length + j) * inner, inner)
             continue
         # Along the last axis the taps slide over a mirrored copy of the line, split by phase if strided.
@@ -73,10 +73,17 @@ def _correlate(
         odds = stride - 1
         for edge in range(span - count * stride):
             j = edge if edge < begin else edge + count * stride
-            line[(j & odds) * phase + (j >> odds)] = source[o * size + _mirror(first + j, size)]
+            line[(j & odds) * phase + (j >> odds)] = source[o * size + mirror(first + j, size)]
         for k in range(len(taps)):
             offsets[k] = (k & odds) * phase + (k >> odds)
         _combine(line, offsets, taps, out, o * length, length)
+
+
+def readable(block: np.ndarray) -> np.ndarray:
+    """A read-only float32 view or copy, so that one compiled kernel serves input that is and is not writable."""
+    view = np.ascontiguousarray(block, np.float32).view()
+    view.flags.writeable = False
+    return view
 
 
 def correlate(
@@ -92,10 +99,8 @@ def correlate(
     out = np.empty(shape, np.float32)
     first = -((len(taps) - 1) // 2) - pad
     sizes = (math.prod(shape[:axis]), size, math.prod(shape[axis + 1 :]), length, first, 1 + halve)
-    source = np.ascontiguousarray(block, np.float32).reshape(-1)
-    source.flags.writeable = False  # one compiled version serves read-only input too
     scratch = np.empty(len(taps), np.intp), np.empty(2 * length + len(taps) + 2, np.float32)
-    _correlate(source, out.reshape(-1), np.asarray(taps, np.float32), sizes, *scratch)
+    _correlate(readable(block).reshape(-1), out.reshape(-1), np.asarray(taps, np.float32), sizes, *scratch)
     return out
 
 

@@ -70,7 +70,7 @@ class Course:
                         noise,
                         stage.tile or tile_side(pixels),
                         camera.stripes,
-                        stage.family.freedom,
+                        0.3,
                     ),
                 )
             )

@@ -26,7 +26,7 @@ def part(begin: float, end: float, steps: Steps) -> Steps:
 
 def key_count(stack: Stack) -> int:
     """How many images are aligned jointly. More would add little to the consensus, and cost memory."""
-    return min(stack.count, int(np.clip(2**26 // (stack.channels * math.prod(stack.shape)), 32, 256)))
+    return min(stack.count, int(np.clip(2**26 // (stack.channels * math.prod(stack.shape)), 32, 2048)))
 
 
 def _locate(

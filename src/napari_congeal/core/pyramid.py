@@ -88,8 +88,18 @@ class Pyramid:
         """Which of the stack's images these are."""
         return np.concatenate([block.index for block in self.blocks])
 
-    def map(self, level: int, fn: Callable[..., Any], *columns: Any, total: Any = None) -> Steps[list[Any]]:
-        """`fn(pixels, *rows)` for each part of the images, where `rows` is that part of each column."""
+    def map(
+        self,
+        level: int,
+        fn: Callable[..., Any],
+        *columns: Any,
+        where: np.ndarray | None = None,
+        total: Any = None,
+    ) -> Steps[list[Any]]:
+        """`fn(pixels, *rows)` for each part of the images, where `rows` is that part of each column.
+
+        Parts that have none of the images `where` marks are passed over.
+        """
         items: list[Any]
         if level >= self.first_held:
             call = partial(_on_held, fn=fn, place=level - self.first_held)
@@ -97,9 +107,7 @@ class Pyramid:
         else:
             call = partial(_on_read, fn=fn, pattern=self.pattern, levels=self.levels[: level + 1])
             items, sizes = self.blocks, [len(block.index) for block in self.blocks]
-        parts = [slice(a, b) for a, b in pairwise(np.cumsum([0, *sizes]))]
-        return (
-            yield from run(
-                self.stack, call, items, *([c[part] for part in parts] for c in columns), total=total
-            )
-        )
+        parts = [slice(a, b) for a, b in pairwise(np.cumsum([0, *sizes]).tolist())]
+        kept = [n for n, part in enumerate(parts) if where is None or where[part].any()]
+        rows = ([column[parts[n]] for n in kept] for column in columns)
+        return (yield from run(self.stack, call, [items[n] for n in kept], *rows, total=total))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .filters import correlate, fill, has_gaps
+from .filters import correlate, fill, has_gaps, mirror, readable
 from .jit import jit
 from .simd import load, store
 
@@ -177,5 +177,23 @@ class Sampler:
         return out
 
 
+@jit
+def _pad(block: np.ndarray, out: np.ndarray) -> None:
+    depth, height, width = block.shape[1:]
+    for i in range(len(block)):
+        for z in range(out.shape[1]):
+            for y in range(out.shape[2]):
+                row, target = block[i, mirror(z - _PAD, depth), mirror(y - _PAD, height)], out[i, z, y]
+                for x in range(width):
+                    target[x + _PAD] = row[x]
+                for x in range(_PAD):
+                    target[x], target[width + _PAD + x] = (
+                        row[mirror(x - _PAD, width)],
+                        row[mirror(width + x, width)],
+                    )
+
+
 def _padded(block: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    return np.pad(block, [(_PAD, _PAD) if axis in axes else (0, 0) for axis in range(5)], "reflect")
+    out = np.empty([size + 2 * _PAD * (axis in axes) for axis, size in enumerate(block.shape)], np.float32)
+    _pad(readable(block).reshape(-1, *block.shape[2:]), out.reshape(-1, *out.shape[2:]))
+    return out

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Schedule:
         """The level of the coordinate search."""
         return min(self.located + 1, len(self.levels) - 1)
 
-    @property
+    @cached_property
     def family(self) -> Linear:
         name = self.settings.transform.replace("bspline", "similarity")
         return Linear.named(name, self.levels[0].shape, self.spacing)

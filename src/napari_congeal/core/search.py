@@ -32,18 +32,10 @@ def search(
     """
     grid, images = density.grid, Sampler.of(block, smooth=True)
     own = fit.patterns(images, grid, pixels)
-    weight = fit.weight.astype(np.float32)[:, None, None, None, None]
-    others = np.maximum(density.centre()[0] - weight * np.isfinite(own), 0)
-    flat = np.float32(density.width)  # the kernel mass of one image's worth of a flat density on [0, 1]
 
     def saving(patterns: np.ndarray, warps: Warps) -> tuple[np.ndarray, np.ndarray]:
-        mass = density.mass(patterns, own, fit.weight)
-        ratio = (mass + flat * (1 + others / 50)) / (flat * (others + 1))
-        seen = np.isfinite(patterns)
-        nats = np.where(seen, np.log(ratio), 0).reshape(*own.shape[:2], -1).sum(-1) @ use
-        return nats * np.linalg.det(warps.matrices), -nats / np.maximum(
-            seen.reshape(*own.shape[:2], -1).sum(-1) @ use, 1
-        )
+        nats, seen = density.saving(patterns, own, fit.weight, use)
+        return nats * np.linalg.det(warps.matrices), -nats / np.maximum(seen, 1)
 
     best, surprise = saving(own, fit.warps)
     for direction in np.eye(len(family.generators)):
