@@ -4,15 +4,16 @@ import errno
 import io
 import json
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from moving_scenes import moving_scene
+from moving_scenes import error, moving_scene
 
 import napari_congeal as nc
 
-STACK = moving_scene(4, (32, 36), "rigid", reach=1.5)[0]
+STACK, TRUTH = moving_scene(4, (32, 36), "rigid", reach=1.5)
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +85,8 @@ def test_damage_is_reported_or_harmless(saved, tmp_path):
         path.write_bytes(content)
         try:
             np.testing.assert_equal(nc.load(path).pack(), expected)
-        except ValueError as error:
-            assert str(error).startswith("bad.congeal is damaged")
+        except ValueError as refusal:
+            assert str(refusal).startswith("bad.congeal is damaged")
             refused += 1
     assert refused > 150
 
@@ -124,3 +125,14 @@ def test_a_full_disk_or_a_wrong_name_loses_nothing(saved, tmp_path, monkeypatch)
     }
     result.save(old)
     assert old.read_bytes() == saved.read_bytes()
+
+
+def test_a_version_1_file_still_opens():
+    """The file must never be made anew. It is of `moving_scene(4, (32, 36), "rigid", reach=1.5)`."""
+    result = nc.load(Path(__file__).with_name("data") / "version-1.congeal", STACK)
+    assert (result.settings.transform, result.settings.pin, result.axes) == ("bspline", 0, "TYX")
+    assert result.calibration.units == {"Y": "µm", "X": "µm"} and not result.quality.flagged.any()
+    assert error(result.transforms, TRUTH, (32, 36)) < 0.05
+    assert np.abs(result.templates - STACK[0])[:, 6:-6, 6:-6].max() < 0.05
+    again = nc.align(STACK[:1], reference=result)
+    np.testing.assert_allclose(again.transforms.map_points([0, 16, 18]), [0, 16, 18], atol=0.05)
