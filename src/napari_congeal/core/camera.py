@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -11,7 +12,7 @@ from .grid import Grid
 from .jit import jit
 from .parallel import Steps, run
 from .pattern import Spectrum, middle, roughness
-from .pyramid import reduce
+from .pyramid import read, reduce
 from .stack import Block, Stack
 
 _SLOPE = np.array([-1, 0, 1]) / 2
@@ -116,88 +117,123 @@ def _frame(images: np.ndarray, noise: float) -> np.ndarray | None:
     return np.append(True, alive < 0.3 * alive.max(initial=0))[regions]
 
 
+class _Glimpse(NamedTuple):
+    """What the survey keeps of some images."""
+
+    total: np.ndarray  # (C, Z, Y, X): the sum of the finite values
+    seen: np.ndarray | int
+    crops: np.ndarray
+    values: np.ndarray  # (B, C, n): a sample of all pixels
+    rims: np.ndarray  # (B, C, n)
+    thumbnails: np.ndarray
+    detail: list[np.ndarray]  # the middle of the first image, at each level
+
+
+def _glimpse(blocks: list[Block], pattern: np.ndarray | None, levels: list[Grid], small: int) -> _Glimpse:
+    total = np.zeros((blocks[0].layout.inner[1], *levels[0].shape), np.float32)
+    seen: np.ndarray | int = 0
+    rows, detail = [], []
+    for number, block in enumerate(blocks):
+        pixels = read(block, pattern)
+        flat = pixels.reshape(*pixels.shape[:2], -1)
+        rims = np.concatenate([pixels[..., [0, -1], :], pixels[..., [0, -1]].swapaxes(-1, -2)], -1)
+        sample = flat[..., :: 1 + 2 * (flat.shape[2] // 4096)].copy()
+        reduced = (
+            reduce(pixels, levels if not number else levels[: small + 1])
+            if number % 2 == 0 or len(blocks) < 4
+            else None
+        )
+        thumbnails = reduced[small] if reduced else rows[0][-1][:0]
+        rows.append(
+            (
+                middle(pixels[: int(number % 6 == 0)]).copy(),
+                sample,
+                rims.reshape(*flat.shape[:2], -1),
+                thumbnails,
+            )
+        )
+        detail = detail or [middle(level[:1]).copy() for level in reduced or ()]
+        if has_gaps(pixels):
+            seen, pixels = (
+                seen + np.isfinite(pixels).sum(0, np.float32),
+                np.nan_to_num(pixels, posinf=0, neginf=0),
+            )
+        else:
+            seen += len(pixels)
+        total += pixels[0] if len(pixels) == 1 else pixels.sum(0)
+    crops, values, rims, thumbnails = (np.concatenate(column) for column in zip(*rows, strict=True))
+    return _Glimpse(total, seen, crops, values, rims, thumbnails, detail)
+
+
+def _faults(
+    mean: np.ndarray, noise: np.ndarray, count: int
+) -> tuple[np.ndarray | None, dict[tuple[int, int], Spectrum]]:
+    """The fixed pattern in a time mean, with NaN at hot and dead pixels, and its spectra."""
+    pattern, spectra, faulty = np.zeros(mean.shape, np.float32), {}, False
+    for c, z in np.ndindex(mean.shape[:2]):
+        plane, hot = mean[c, z], np.empty(mean.shape[2:], bool)
+        _spikes(np.pad(plane, 1, "reflect"), np.float32(8 * np.sqrt(noise[c] / count)), hot)
+        if hot.any():
+            pattern[c, z][hot], faulty = np.nan, True
+            plane = fill((plane + pattern[c, z])[None])[0]
+        if count > 2 and min(plane.shape) >= 32 and (spectrum := Spectrum.of(plane, noise[c], count)):
+            spectra[c, z] = spectrum
+            pattern[c, z] += spectrum.share_of(plane)
+    return pattern if faulty or spectra else None, spectra
+
+
+def _range(values: np.ndarray, mean: np.ndarray) -> tuple[float, float]:
+    """Where a channel's values begin and how far they reach, a few extremes aside."""
+    ordered = np.sort(values[np.isfinite(values)])
+    if not len(ordered):
+        return 0, 1
+    least, low, high, most = ordered[[0, len(ordered) // 1000, -1 - len(ordered) // 1000, -1]].tolist()
+    # A sparse scene may lie wholly past the quantiles, or be missed by the sample.
+    return low, max(high - low, (most - least) / 20, (float(mean.max()) - low) / 20) or 1
+
+
+def _detail(images: np.ndarray) -> float:
+    image = blur(images, 0.8)
+    energy = correlate(image, _SLOPE, -2) ** 2 + correlate(image, _SLOPE, -1) ** 2
+    return np.nansum(energy) / max(np.isfinite(energy).sum(), 1)
+
+
 def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
-    return (yield from run(stack, partial(_survey, levels=levels, use=use), [stack.blocks(24)]))[0]
-
-
-def _survey(blocks: list[Block], levels: list[Grid], use: np.ndarray) -> Camera:
     """Look at a sample of the images, before anything moves."""
     small = next(
         (n for n, level in enumerate(levels) if n and np.prod(level.shape) <= 150**2), len(levels) - 1
     )
-    total = seen = 0
-    crops, samples, rims, thumbnails = [], [], [], []
-    for block in blocks:
-        pixels = block.read()
-        crops.append(middle(pixels))
-        rims.append(np.concatenate([pixels[..., [0, -1], :], pixels[..., [0, -1]].swapaxes(-1, -2)], -1))
-        flat = pixels.reshape(*pixels.shape[:2], -1)
-        samples.append(flat[..., :: 1 + 2 * (flat.shape[2] // 8192)])
-        thumbnails.append(reduce(pixels, levels[: small + 1])[-1])
-        finite = np.isfinite(pixels) if has_gaps(pixels) else None
-        total += (pixels if finite is None else np.where(finite, pixels, 0)).sum(0)
-        seen += len(pixels) if finite is None else finite.sum(0, np.float32)
-    images, values = np.concatenate(thumbnails), np.concatenate(samples).swapaxes(0, 1)
-    count = len(images)
-    with np.errstate(all="ignore"):
-        mean = np.asarray(total / seen, np.float32)
-        mean = fill(mean) if has_gaps(mean) else mean
-        noise = roughness(np.concatenate(crops)[:: -(-count // 4)])
+    blocks = stack.blocks(24)
+    halves = [half for half in (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]) if half]
 
-    pattern, spectra = np.zeros_like(mean), {}
-    for c, z in np.ndindex(mean.shape[:2]):
-        hot = np.empty(mean.shape[2:], bool)
-        _spikes(np.pad(mean[c, z], 1, "reflect"), np.float32(8 * np.sqrt(noise[c] / count)), hot)
-        pattern[c, z][hot] = np.nan
-        if count > 2 and min(hot.shape) >= 32:
-            plane = fill(mean[c, z, None] + pattern[c, z])[0] if hot.any() else mean[c, z]
-            if spectrum := Spectrum.of(plane, noise[c], count):
-                spectra[c, z] = spectrum
-                pattern[c, z] += spectrum.share_of(plane)
-    if faulty := pattern.any():
-        images = np.concatenate([reduce(block.read() - pattern, levels[: small + 1])[-1] for block in blocks])
-        values = values - pattern.reshape(len(mean), 1, -1)[..., :: 1 + 2 * (mean[0].size // 8192)]
+    def look(pattern: np.ndarray | None) -> Steps[tuple[np.ndarray, list[_Glimpse]]]:
+        parts = yield from run(stack, partial(_glimpse, pattern=pattern, levels=levels, small=small), halves)
+        mean = parts[0].total
+        for part in parts[1:]:
+            mean += part.total
+        with np.errstate(invalid="ignore"):
+            mean /= sum(part.seen for part in parts)
+        return fill(mean) if has_gaps(mean) else mean, parts
 
-    low, span = np.zeros((2, len(mean)))
-    for c, channel in enumerate(values):
-        ordered = np.sort(channel[np.isfinite(channel)]).astype(float)
-        ends = (
-            ordered[[0, len(ordered) // 1000, -1 - len(ordered) // 1000, -1]] if len(ordered) else np.zeros(4)
-        )
-        # A sparse scene may lie wholly past the quantiles.
-        low[c], span[c] = (
-            ends[1],
-            max(
-                ends[2] - ends[1],
-                (ends[3] - ends[0]) / 20,
-                np.ptp(mean[c] + np.nan_to_num(pattern[c] * 0)) / 100,
-            )
-            or 1,
-        )
-    noise = noise / span**2
+    mean, parts = yield from look(None)
+    noise = roughness(np.concatenate([part.crops for part in parts]))
+    pattern, spectra = _faults(mean, noise, sum(len(block.index) for block in blocks))
+    if pattern is not None:
+        mean, parts = yield from look(pattern)
+    values, rims, thumbnails = (
+        np.concatenate([getattr(part, name) for part in parts]) for name in ("values", "rims", "thumbnails")
+    )
+    low, span = np.array([_range(values[:, c], mean[c]) for c in range(len(use))], float).T
+    noise, weights = noise / span**2, (use / span).astype(np.float32)
+    rims = rims.swapaxes(0, 1).reshape(len(use), -1)
+    endless = bool((np.mean(abs(rims - np.median(rims, 1, keepdims=True)), 1) < 0.01 * span)[use > 0].all())
 
-    rim = np.concatenate(rims).swapaxes(0, 1).reshape(len(use), -1)
-    endless = bool((np.mean(abs(rim - np.median(rim, 1, keepdims=True)), 1) < 0.01 * span)[use > 0].all())
-
-    frame = None
-    weights = (use / span).astype(np.float32)
-    if count > 3 and min(images.shape[-2:]) >= 24:
-        found = _frame(
-            np.tensordot(weights, images[:: -(-count // 12)], (0, 1)), use @ noise * noise_gain(levels[small])
-        )
-        if found is not None:
-            frame = found[
-                np.ix_(
-                    *(np.arange(n) // int(s) for n, s in zip(mean.shape[1:], levels[small].step, strict=True))
-                )
-            ]
-
-    detail = np.zeros(len(levels))
-    probe = blocks[len(blocks) // 2].read()[:1]
-    for n, image in enumerate(reduce(probe - pattern if faulty else probe, levels)):
-        image = blur(np.tensordot(weights, middle(image), (0, 1)), 0.8)
-        energy = sum(correlate(image, _SLOPE, axis) ** 2 for axis in (-2, -1))
-        detail[n] = np.nansum(energy) / max(np.isfinite(energy).sum(), 1) - 0.1 * (use @ noise) * noise_gain(
-            levels[n]
-        )
-    return Camera(use, low, span, noise, detail, endless, pattern if faulty else None, spectra, frame)
+    frame, floors = None, [use @ noise * noise_gain(level) for level in levels]
+    if len(thumbnails) > 3 and min(thumbnails.shape[-2:]) >= 24:
+        frame = _frame(np.tensordot(weights, thumbnails[:: -(-len(thumbnails) // 12)], (0, 1)), floors[small])
+    if frame is not None:
+        frame = frame[
+            np.ix_(*(np.arange(n) // int(s) for n, s in zip(stack.shape, levels[small].step, strict=True)))
+        ]
+    detail = [_detail(np.tensordot(weights, level, (0, 1))) for level in parts[-1].detail]
+    return Camera(use, low, span, noise, detail - 0.1 * np.array(floors), endless, pattern, spectra, frame)

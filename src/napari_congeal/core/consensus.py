@@ -9,6 +9,7 @@ from scipy import fft
 from .density import Density
 from .filters import correlate, fill, gaussian, has_gaps
 from .grid import Grid
+from .parallel import each
 
 _DERIVATIVE = np.array([-1, 9, -45, 0, 45, -9, 1]) / 60
 # From undoing the blur of the sampler's B-spline, for clean data, to smoothing much further, for noisy data.
@@ -61,10 +62,18 @@ def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndar
     return _FILTERS[best], float(np.clip(signal[best] / total[best], 0.5, 4)), variance[best] / total[best]
 
 
+def _slope(image: np.ndarray, axis: int, taps: np.ndarray, scale: float) -> np.ndarray:
+    """The derivative of a (Z, Y, X) image along an axis, filtered in the plane."""
+    for along in range(axis > 0, 3):
+        smooth = taps if along else [1]
+        image = correlate(image, np.convolve(smooth, _DERIVATIVE * scale) if along == axis else taps, along)
+    return image
+
+
 @dataclass(frozen=True, eq=False)
 class Consensus:
     density: Density
-    guide: np.ndarray  # (C, Z, Y, X, 4): the gradient along z, y and x, then the mean; NaN where unseen
+    guide: tuple[np.ndarray, ...]  # each (C, Z, Y, X): the gradient along z, y and x, then the mean or NaN
     tile: tuple[int, ...]  # the box of samples over which a warp is taken to be one shift
     counts: np.ndarray  # (C, tiles): the weight of the images that saw each tile
     colour: np.ndarray  # (C,): the noise power that the gradient meets, per unit of residual variance
@@ -90,18 +99,27 @@ class Consensus:
             *(np.minimum(np.arange(0, n, t) + t // 2, n - 1) for n, t in zip(grid.shape, box, strict=True))
         )
         counts = np.ascontiguousarray(count[:, *middles].reshape(len(count), -1))
-        guide, colour = np.zeros((*mean.shape, 4), np.float32), np.ones(len(mean))
-        for c, image in enumerate(fill(mean) if has_gaps(mean) else mean):
+        filled, colour = fill(mean) if has_gaps(mean) else mean, np.ones(len(mean))
+        filters = []
+        for c, image in enumerate(filled):
             taps, scale, colour[c] = _best_filter(
                 image, variance[c] / aliasing**2, variance[c] / max(counts[c].mean(), 1)
             )
-            image = correlate(correlate(image, taps, 1), taps, 2)
-            for axis in np.flatnonzero(np.array(grid.shape) > 1):
-                guide[c, ..., axis] = correlate(image, _DERIVATIVE * scale / grid.step[axis], axis)
-        for axis in stripes:  # what is left of the camera's stripes then cannot steer
-            seen = np.minimum(count, np.median(count))[..., None]
-            guide -= (guide * seen).sum(axis - 1, keepdims=True) / (seen.sum(axis - 1, keepdims=True) + 1e-9)
-        guide[..., 3] = mean
+            filters.append((taps, scale))
+
+        def gradient(axis: int) -> np.ndarray:
+            planes = [
+                _slope(image, axis, taps, scale / grid.step[axis])
+                for image, (taps, scale) in zip(filled, filters, strict=True)
+            ]
+            slopes = np.stack(planes) if len(planes) > 1 else planes[0][None]
+            for along in stripes:  # what is left of the camera's stripes then cannot steer
+                seen = np.minimum(count, np.median(count))
+                slopes -= (slopes * seen).sum(along, keepdims=True) / (seen.sum(along, keepdims=True) + 1e-9)
+            return slopes
+
+        *deep, down, across = each(gradient, range(grid.shape[0] == 1, 3))
+        guide = (deep[0] if deep else np.zeros(mean.shape, np.float32), down, across, mean)
         return cls(density, guide, box, counts, colour, variance + 1e-9, noise, stripes)
 
     def without_stripes(self, patterns: np.ndarray) -> np.ndarray:
@@ -128,4 +146,4 @@ class Consensus:
 
     @property
     def mean(self) -> np.ndarray:
-        return self.guide[..., 3]
+        return self.guide[3]

@@ -8,6 +8,7 @@ import numpy as np
 
 from .grid import Grid
 from .jit import jit
+from .parallel import each
 
 _TILE = 256  # pixels whose bins lie together in memory
 # Sums are in fixed point, so that their order cannot matter. This many images fit in int32.
@@ -133,27 +134,26 @@ def _centre(
     weight: np.ndarray,
     total: np.ndarray,
 ) -> None:
-    channels, tiles, bins = table.shape[:3]
-    for channel in range(channels):
-        for tile in range(tiles):
-            centre, seen = typical[channel, tile], count[channel, tile]
+    tiles, bins = table.shape[:2]
+    for tile in range(tiles):
+        centre, seen = typical[tile], count[tile]
+        for j in range(_TILE):
+            centre[j] = 0
+        for turn in range(4 if bins > 4 else 1):  # the plain mean, then reweighted means about the last
+            narrow = np.float32(turn > 0) / reach
             for j in range(_TILE):
-                centre[j] = 0
-            for turn in range(4 if bins > 4 else 1):  # the plain mean, then reweighted means about the last
-                narrow = np.float32(turn > 0) / reach
+                weight[j], total[j] = 0, 0
+            for b in range(bins):
+                counts, sums = table[tile, b, 0], table[tile, b, 1]
                 for j in range(_TILE):
-                    weight[j], total[j] = 0, 0
-                for b in range(bins):
-                    counts, sums = table[channel, tile, b, 0], table[channel, tile, b, 1]
-                    for j in range(_TILE):
-                        n, s = np.float32(counts[j]), np.float32(sums[j])
-                        far = (s / (n + np.float32(1e-3)) - centre[j]) * narrow
-                        say = np.float32(1) / (np.float32(1) + (far * far) * (far * far))
-                        weight[j] += say * n
-                        total[j] += say * s
-                for j in range(_TILE):
-                    centre[j] = total[j] / weight[j]
-                    seen[j] = seen[j] if turn else weight[j] * np.float32(1 / _UNIT)
+                    n, s = np.float32(counts[j]), np.float32(sums[j])
+                    far = (s / (n + np.float32(1e-3)) - centre[j]) * narrow
+                    say = np.float32(1) / (np.float32(1) + (far * far) * (far * far))
+                    weight[j] += say * n
+                    total[j] += say * s
+            for j in range(_TILE):
+                centre[j] = total[j] / weight[j]
+                seen[j] = seen[j] if turn else weight[j] * np.float32(1 / _UNIT)
 
 
 @dataclass(eq=False)
@@ -226,7 +226,7 @@ class Density:
 
         `own` is how the images were added, with `weights`; each is left out of its own density.
         """
-        images, own = (each.reshape(*each.shape[:2], -1) for each in (images, own))
+        images, own = (a.reshape(*a.shape[:2], -1) for a in (images, own))
         out, scratch = np.zeros((2, len(images))), np.empty((5, _TILE), np.float32)
         _saving(self.table, images, own, weights.astype(np.float32), *self._scale, use, stride, scratch, out)
         return out
@@ -237,6 +237,14 @@ class Density:
         The typical value is the mean, but for values a few kernel widths from the bulk, which hardly count.
         """
         out = np.empty((2, self.channels, self.table.shape[1], _TILE), np.float32)
-        _centre(self.table, np.float32(1.5 * self.width), *out, *np.empty((2, _TILE), np.float32))
-        count, typical = out.reshape(2, self.channels, -1)[..., : math.prod(self.grid.shape)]
-        return count.reshape(-1, *self.grid.shape), typical.reshape(-1, *self.grid.shape)
+        table, rows = self.table.reshape(-1, *self.table.shape[2:]), out.reshape(2, -1, _TILE)
+        cuts = [slice(start, start + 512) for start in range(0, len(table), 512)]
+        each(
+            lambda cut: _centre(
+                table[cut], np.float32(1.5 * self.width), *rows[:, cut], *np.empty((2, _TILE), np.float32)
+            ),
+            cuts,
+        )
+        flat = out.reshape(2, self.channels, -1)[..., : math.prod(self.grid.shape)]
+        count, typical = (np.ascontiguousarray(part).reshape(-1, *self.grid.shape) for part in flat)
+        return count, typical

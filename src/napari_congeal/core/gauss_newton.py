@@ -84,7 +84,9 @@ def exposure(tiles: Tiles, grid: Grid, noise: np.ndarray) -> Exposure:
     # Regression gives an image that is unlike the others too low a gain, and dividing by that would make it
     # loud. So the gain that is kept also counts the image's own detail, as far as that is more than noise.
     unlike = np.maximum(s.rr - taken[..., 0, 0] - change * covariance - 2 * noise * s.n, 0)
-    gain = np.sqrt((1 + change) ** 2 + unlike / contrast).clip(0.3, 4)
+    gain = np.sqrt((1 + change) ** 2 + unlike / contrast)
+    # If most of the detail was set aside as outlying, what is left says little: match the contrast instead.
+    gain = np.where(s.heard > 0.4, gain, np.sqrt((s.mine + 1e-9) / (s.others + 1e-9))).clip(0.3, 4)
     level = (smooth[..., 0] - change[..., None] * smooth[..., 1]) @ terms.T
     form = (smooth[..., 0] - (gain - 1)[..., None] * smooth[..., 1]) @ forms
     return Exposure(change, level, gain, form.reshape(*gain.shape, 4, 4))

@@ -1,6 +1,7 @@
 """The search over all shifts at once, by FFT. It brings the images within reach of the local steps."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy import fft
 from .filters import blur, has_gaps
 from .grid import Grid
 from .jit import jit
-from .parallel import Steps
+from .parallel import Steps, each
 from .resample import Sampler
 
 FOUND = 3.5  # the score, in standard deviations of chance, from which a peak at the expected place counts
@@ -138,20 +139,29 @@ def _backward(spectrum: np.ndarray, size: list[int]) -> np.ndarray:
     return fft.irfftn(spectrum, size[-len(axes) :], axes)
 
 
+def _find(
+    target: Target, images: np.ndarray, expected: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    return target.find(images[rows], expected[rows])
+
+
+@jit
+def _stack(images: np.ndarray, corners: np.ndarray, total: np.ndarray, count: np.ndarray) -> None:
+    for i, c, z, y in np.ndindex(images.shape[:4]):
+        down, across, first = corners[i, 0] + z, corners[i, 1] + y, corners[i, 2]
+        row, target, seen = images[i, c, z, y], total[c, down, across, first:], count[down, across, first:]
+        for x in range(len(row)):
+            target[x] += row[x]
+            seen[x] += c == 0
+
+
 def _pile(images: np.ndarray, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The sum of the shifted features, how many lie on each sample, and the origin."""
     corners = -np.rint(shifts).astype(int)
     origin, shape = corners.min(0), images.shape[2:]
     total = np.zeros((images.shape[1], *(np.ptp(corners, axis=0) + shape)), np.float32)
     count = np.zeros(total.shape[1:], np.float32)
-    places, which = np.unique(corners - origin, axis=0, return_inverse=True)
-    for n, corner in enumerate(places.tolist()):
-        window, here = (
-            tuple(slice(c, c + s) for c, s in zip(corner, shape, strict=True)),
-            images[which.ravel() == n],
-        )
-        total[:, *window] += here.sum(0)
-        count[window] += len(here)
+    _stack(images, corners - origin, total, count)
     return total, count, origin
 
 
@@ -174,12 +184,19 @@ def locate(images: np.ndarray) -> Steps[Located]:
         return Located(shifts, scores, False)
     images, shape = images[rows], images.shape[2:]
 
+    def chunks(rows: np.ndarray) -> list[np.ndarray]:
+        return np.array_split(rows, min(len(rows), 2 + len(rows) * images[0].size // 2**17))
+
+    def link(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return Target.of(images[rows - 1], np.zeros(3), shape).find(images[rows], shifts[rows])
+
     # Neighbours give a first guess, which is kept if it piles the images up better than leaving them be.
-    links, nearby = Target.of(images[:-1], np.zeros(3), shape).find(images[1:], shifts[rows[1:]])
+    links, nearby = map(np.concatenate, zip(*each(link, chunks(np.arange(1, len(rows)))), strict=True))
     sure = nearby > FOUND + 1
     links[~sure] = np.median(links[sure], 0) if sure.mean() > 0.5 else 0
-    starts = [shifts[rows], np.cumsum([np.zeros(3), *links], 0)]
-    found = max(starts, key=lambda start: _heap(images, start))
+    still, found = shifts[rows], np.cumsum([np.zeros(3), *links], 0)
+    heaps = each(partial(_heap, images), [still, found])
+    found = found if heaps[1] > heaps[0] else still
 
     score = np.zeros(len(rows))
     halves = np.arange(0, len(rows), 2), np.arange(1, len(rows), 2)
@@ -189,12 +206,13 @@ def locate(images: np.ndarray) -> Steps[Located]:
         for these, others in (halves, halves[::-1]):  # no image meets its own noise
             total, count, origin = _pile(images[others], found[others])
             target = Target.of(total[None] / (count + 1), origin, shape)
-            found[these], score[these] = target.find(images[these], found[these])
+            parts = each(partial(_find, target, images, found), chunks(these))
+            found[these], score[these] = map(np.concatenate, zip(*parts, strict=True))
         if np.abs(found - before).max() < 1.5:
             break
     found -= np.median(found, 0)
     # Specimens that someone has centred are better left so than moved by a weak likeness of their parts.
-    if _heap(images, 0 * found) > 0.4 * _heap(images, found):
+    if (score < SURE).any() and heaps[0] > 0.4 * _heap(images, found):
         found[score < SURE] = 0
     shifts[rows], scores[rows] = found, score
     return Located(shifts, scores, bool(np.median(nearby) > 1.3 * max(np.median(score), 2 * FOUND)))

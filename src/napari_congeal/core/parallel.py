@@ -65,6 +65,11 @@ def run(
     return results
 
 
+def each(fn: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """A short map on this machine's cores. Never call it from a function that is itself being mapped."""
+    return list(map(fn, items) if len(items) < 2 else _pool(os.getpid()).map(fn, items))
+
+
 def hold(
     stack: "Stack", fn: Callable[..., Any], items: Sequence[Any], *more: Iterable[Any]
 ) -> Steps[list[Any]]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .filters import correlate, fill, has_gaps, mirror, readable
 from .jit import jit
-from .simd import load, store
+from .simd import load, store, zeros
 
 _PAD = 2
 # The inverse of the cubic B-spline's [1, 4, 1] / 6, cut where it falls under float32's precision.
@@ -43,6 +43,41 @@ def _locate(
 
 
 @jit
+def _plane(
+    source: np.ndarray, base: int, width: int, offsets: np.ndarray, count: int, weights: np.ndarray,
+    columns: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    """The 4 x 4 weighted sums of a run of samples."""
+    down, across, abreast = weights[1], weights[2], 0
+    for group in range(0, count, 16):
+        astray = np.int32(group + 16 > count)
+        for j in range(16):
+            astray |= (offsets[np.uint64(group + j)] - offsets[group]) ^ np.int32(j)
+        abreast |= (astray == 0) << (group // 16)
+        for j in range(group, min(group + 16, count) if astray else 0):  # a vector is four taps of one sample
+            k = np.uint64(j)
+            at = base + offsets[k]
+            upper = load(source, at, 4) * down[0, k] + load(source, at + width, 4) * down[1, k]
+            lower = (
+                load(source, at + 2 * width, 4) * down[2, k] + load(source, at + 3 * width, 4) * down[3, k]
+            )
+            store(columns, 4 * j, upper + lower)
+    for j in range(count if abreast + 1 < 1 << (count + 15) // 16 else 0):
+        left = columns[4 * j] * across[0, j] + columns[4 * j + 1] * across[1, j]
+        out[j] = left + columns[4 * j + 2] * across[2, j] + columns[4 * j + 3] * across[3, j]
+    # Under a small warp most samples lie abreast in the source too, and a vector is one tap of 16 samples.
+    for group in range(0, count, 16):
+        if abreast >> (group // 16) & 1:
+            total = zeros(16)
+            for row in range(4):
+                at, line = base + offsets[group] + row * width, zeros(16)
+                for column in range(4):
+                    line = line + load(source, at + column, 16) * load(across, column * _RUN + group, 16)
+                total = total + line * load(down, row * _RUN + group, 16)
+            store(out, group, total)
+
+
+@jit
 def _sample(
     source: np.ndarray, matrices: np.ndarray, field: np.ndarray, margins: np.ndarray, polynomials: np.ndarray,
     out: np.ndarray, scratch: np.ndarray, weights: np.ndarray, offsets: np.ndarray, columns: np.ndarray,
@@ -51,7 +86,6 @@ def _sample(
     total = out.shape[2] * out.shape[3] * out.shape[4]
     flat = out.reshape(-1)
     outside, position, lattice = scratch[0], scratch[1], scratch[2:]
-    down, across = weights[1], weights[2]
     strides = (height * width, width, 1)
     z = y = x = 0
     for start in range(0, total, _RUN):  # runs ignore the ends of rows, so that small images vectorise too
@@ -98,24 +132,14 @@ def _sample(
                 target = flat[(i * channels + channel) * total + start :]
                 for plane in range(1 if depth == 1 else 4):
                     base = ((i * channels + channel) * depth + plane) * height * width
-                    for j in range(count):
-                        at = base + offsets[j]
-                        upper = load(source, at, 4) * down[0, j] + load(source, at + width, 4) * down[1, j]
-                        upper = upper + load(source, at + 2 * width, 4) * down[2, j]
-                        store(columns, 4 * j, upper + load(source, at + 3 * width, 4) * down[3, j])
-                    for j in range(count):
-                        position[j] = (
-                            columns[4 * j] * across[0, j] + columns[4 * j + 1] * across[1, j]
-                            + columns[4 * j + 2] * across[2, j] + columns[4 * j + 3] * across[3, j]
-                        )  # fmt: skip
+                    _plane(source, base, width, offsets, count, weights, columns, position)
                     if depth == 1:
                         for j in range(count):
                             target[j] = position[j] + outside[j]
                     else:
+                        before, share = target if plane else outside, weights[0, plane]
                         for j in range(count):
-                            target[j] = (target[j] if plane else outside[j]) + position[j] * weights[
-                                0, plane, j
-                            ]
+                            target[j] = before[j] + position[j] * share[j]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from .consensus import Consensus
 from .jit import jit
-from .simd import load, outer, quad, store, zeros
+from .simd import outer, quad, store, zeros
 
 # A tile's sums are Σ aaᵀ, Σ baᵀ and Σ bbᵀ for a = (gradient g, mean u) and b = (1, s, r, 0), where s is the
 # pattern less its mean-shift point and r the pattern less the mean. Two letters name the sum of a product.
@@ -18,9 +18,14 @@ _TINY = 1e-9
 
 @jit
 def _sum(
-    patterns: np.ndarray, shift: np.ndarray, guide: np.ndarray, tile: tuple[int, ...], out: np.ndarray
+    patterns: np.ndarray,
+    shift: np.ndarray,
+    guide: tuple[np.ndarray, ...],
+    tile: tuple[int, ...],
+    out: np.ndarray,
 ) -> None:
     images, channels, depth, height, width = patterns.shape
+    (gz, gy, gx, mean), flat = guide, patterns.shape[2] == 1
     volume, at = channels * depth * height * width, 0
     for i in range(images):
         for c in range(channels):
@@ -32,10 +37,16 @@ def _sum(
                             for y in range(y0, min(y0 + tile[1], height)):
                                 row = ((c * depth + z) * height + y) * width
                                 for j in range(row + x0, row + min(x0 + tile[2], width)):
-                                    own = np.uint64(i * volume + j)
-                                    residual = patterns.flat[own] - guide.flat[np.uint64(4 * j + 3)]
+                                    own, k = np.uint64(i * volume + j), np.uint64(j)
+                                    residual = patterns.flat[own] - mean.flat[k]
                                     if residual == residual:
-                                        a, b = load(guide, 4 * j, 4), quad(1, shift.flat[own], residual, 0)
+                                        a = quad(
+                                            np.float32(0) if flat else gz.flat[k],
+                                            gy.flat[k],
+                                            gx.flat[k],
+                                            mean.flat[k],
+                                        )
+                                        b = quad(1, shift.flat[own], residual, 0)
                                         aa, ba, bb = aa + outer(a, a), ba + outer(b, a), bb + outer(b, b)
                         store(out, at, aa)
                         store(out, at + 16, ba)
@@ -58,6 +69,7 @@ class Summary(NamedTuple):
     ss: Any
     share: Any  # the part that the image has in the mean
     rejected: Any  # the part of its tiles that holds something that the others do not
+    heard: Any  # the part of the mean's detail that lies in trusted tiles
     # For the correlation of its detail with the others': Σ of the product, of each square, and the samples.
     both: Any
     mine: Any
@@ -87,7 +99,7 @@ def _weigh(
             usual = pixels / (inverse + _TINY)  # a harmonic mean, which outliers hardly raise
 
             total = kept = rr = between = busy = noise = wss = wsr = rejected = _TINY
-            both = mine = others = said = said2 = 0.0
+            both = mine = others = said = said2 = steepness = 0.0
             for t in range(tiles):
                 if not w[t]:
                     continue
@@ -102,6 +114,7 @@ def _weigh(
                 total, kept, rejected = total + good * n, kept + good, rejected + (good < 0.3)
                 rr, between = rr + good * m[t, _RR], between + good * r * r / n
                 busy, noise = busy + good * (steep + _TINY), noise + good * (steep + _TINY) * m[t, _RR] / n
+                steepness += steep + _TINY
                 wss, wsr = wss + good * m[t, _SS], wsr + good * m[t, _SR]
 
                 own = weight[i] / (counts[c, t] - weight[i])  # the others' mean is u − own · r
@@ -127,7 +140,7 @@ def _weigh(
                 means[0, i, c, t], means[1, i, c, t], means[2, i, c, t] = part * n, part * r, part * u
             summary = (
                 noise / busy * (seen > 0) + _TINY, offset, min(max(wss / wsr, 0.4), 1.0), total, uu, ru, rr - offset * between,
-                pixels, ss, share / (pixels + _TINY), rejected / (seen + 1), both, mine, others, said * said / (said2 + 1e-30) / per_sample,
+                pixels, ss, share / (pixels + _TINY), rejected / (seen + 1), busy / (steepness + _TINY), both, mine, others, said * said / (said2 + 1e-30) / per_sample,
             )  # fmt: skip
             for k in range(len(summary)):
                 out[k, i, c] = summary[k]
