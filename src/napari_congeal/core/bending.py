@@ -14,7 +14,7 @@ from .warps import Warps
 
 _LEAST_AREA = 0.2  # of a cell's own, so that no warp comes near folding
 _MOST_KNOTS = 1000
-_SOFTEST = 10.0  # any softer, and a field that has gone astray would argue for being softer still
+_SOFTEST = 1 / 40  # per knot. Any softer, and a field that has gone astray would argue for being softer still
 _TENSION = 2  # strain costs as much as bending does over this fraction of the image, inverted
 
 
@@ -179,13 +179,14 @@ class Bending:
         )
 
         order, cell = np.argsort(self._numbers, axis=None), min(self.knots.step[1:])
-        probes = np.random.default_rng(0).choice([-1.0, 1.0], (len(order), 4))
+        rng = np.random.default_rng(0)
         change, error, evidence = (
             np.zeros_like(warps.spline.coefficients),
             np.zeros(len(warps)),
             np.zeros((len(warps), 2)),
         )
         for i, now in enumerate(warps.spline.coefficients[:, axes].reshape(len(warps), -1)[:, order]):
+            probes = rng.choice([-1.0, 1.0], (len(order), 4))  # its own, so that their errors average out
             band = energy * self.stiffness
             band.flat[places] += separable(tensor[i], pairs).ravel()[taken]
             band[:, 0] += (damping := 1 / cell**2 + 1e-11 * band[:, 0].max())
@@ -220,7 +221,7 @@ class Bending:
         if self.chosen:
             return self
         best = np.clip(max(decided, 0.1) / (bending + 1e-30), self.stiffness / 10, self.stiffness * 10)
-        return replace(self, stiffness=float(np.clip(best, _SOFTEST, 1e6)))
+        return replace(self, stiffness=float(np.clip(best, _SOFTEST * np.prod(self.knots.shape), 1e6)))
 
     def like(self, other: "Bending") -> bool:
         return abs(np.log(self.stiffness / other.stiffness)) < 0.3

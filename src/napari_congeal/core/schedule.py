@@ -64,10 +64,11 @@ class Schedule:
         """Ever finer knots, each on the level where a cell spans 8 to 16 samples, then the finer levels."""
         if self.settings.transform != "bspline":
             return []
-        stages = []
+        # Few pixels cannot argue a stiff start down in the sweeps that they get.
+        first, stages = min(100.0, math.prod(self.levels[0].shape) / 400), []
         for knots in knot_grids(self.levels[0].shape, self.spacing, lattice):
             level = max(sum(knots.step[2] >= 8 * grid.step[2] for grid in self.levels) - 1, 0)
-            family = Bending(knots, self.spacing, stiffness or 100.0, stiffness is not None)
+            family = Bending(knots, self.spacing, stiffness or first, stiffness is not None)
             stages.append((min(level, self.located), family))
         stages += [(level, family) for level in range(stages[-1][0] - 1, -1, -1)]
         # Four tiles to a cell follow the spline closely enough.
