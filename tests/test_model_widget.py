@@ -77,7 +77,12 @@ def test_sliders_and_buttons(fitted, viewer, qtbot):
     np.testing.assert_array_equal(layer.data, model.synthesize([0, 1.5]))
     fitted.part.value, fitted.grid.value = "intensity", True
     np.testing.assert_array_equal(layer.data, model.synthesize([0, 1.5], "intensity"))
-    assert "d shape grid" in viewer.layers
+    fitted.part.value, fitted.magnify.value = "shape", 2
+    np.testing.assert_array_equal(layer.data, model.synthesize([0, 3], "shape"))
+    np.testing.assert_allclose(
+        viewer.layers["d shape grid"].data[:, 0], model.grid_lines([0, 3])[:, 0], atol=1e-4
+    )
+    fitted.magnify.value = 1
     fitted.play_button.native.click()
     qtbot.waitUntil(lambda: 0 < fitted.sliders.sliders[1].value() != 150)
     fitted.random_button.native.click()

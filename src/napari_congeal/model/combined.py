@@ -135,11 +135,11 @@ class ShapeIntensityModel:
         """
         return self._image(self._draw(self._weights(c), np.eye(4)[None], part))
 
-    def montage(self, modes: int = 5, part: Part = "both") -> np.ndarray:
-        """One picture with a row for each of the first modes, and columns at -2, -1, 0, 1 and 2 sd."""
+    def montage(self, modes: int = 5, part: Part = "both", step: float = 1.0) -> np.ndarray:
+        """One picture with a row for each of the first modes, and columns from -2 to 2 times `step` sd."""
         rows = [
             np.concatenate([self._draw(sd * unit[None], np.eye(4)[None], part) for sd in range(-2, 3)], -1)
-            for unit in np.eye(self._count(modes))
+            for unit in step * np.eye(self._count(modes))
         ]
         return self._image(np.concatenate(rows, -2))
 

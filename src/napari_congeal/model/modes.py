@@ -95,7 +95,7 @@ def learn(
     texture = yield from _stream(stack, deviations, each, rank, mean.size)
     parts = yield from staged("Scores", run(stack, partial(_texture_weights, texture, deviations), *each[:2]))
 
-    # The mean's gradient, not each image's: moving noise, or detail that no mode draws, is no change of shape.
+    # The mean's gradient, not each image's: moving noise, or detail that no mode draws, changes no shape.
     slopes = np.array(np.gradient(mean, axis=[1 + axis for axis in frame.axes])) * pixel_weights
     structure = np.einsum("ac...,bc...->ab...", slopes, slopes)
     energy = frame.gather(np.trace(structure)).astype(float) + _STILL**2

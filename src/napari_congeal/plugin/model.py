@@ -104,6 +104,7 @@ class ModelBrowser:
         weights: (n,) the weights on show, in standard deviations.
         part: What varies: "both", "shape" or "intensity".
         grid: Whether the shape grid is drawn.
+        magnify: How many times the weights are exaggerated in the model, its grid and the montage.
         image_names: The names of the layers if each is one image, or else None.
     """
 
@@ -118,7 +119,7 @@ class ModelBrowser:
         self.source = (
             source if source is None or isinstance(source, Source) else Source.of(source, self._layout.axes)
         )
-        self.weights, self.grid = np.zeros(model.n_modes), False
+        self.weights, self.grid, self.magnify = np.zeros(model.n_modes), False, 1.0
         self.part: Part = "both"
         self._names = self.source.names[: None if self.source.split else 1] if self.source else (name,)
         self.name = self._names[0]
@@ -134,13 +135,19 @@ class ModelBrowser:
         self._look_at("model")
 
     def show(
-        self, weights: ArrayLike | None = None, *, part: Part | None = None, grid: bool | None = None
+        self,
+        weights: ArrayLike | None = None,
+        *,
+        part: Part | None = None,
+        grid: bool | None = None,
+        magnify: float | None = None,
     ) -> None:
         """Redraw "NAME model" and "NAME shape grid". What is left out stays as it was; `[]` is the mean."""
-        weights = self.weights if weights is None else weights
-        image = self.model.synthesize(weights, part or self.part)
-        self.weights = np.pad(np.ravel(weights).astype(float), (0, self.model.n_modes - np.size(weights)))
-        self.part, self.grid = part or self.part, self.grid if grid is None else grid
+        weights = np.asarray(self.weights if weights is None else weights, float)
+        part, magnify = part or self.part, magnify or self.magnify
+        image = self.model.synthesize(weights * magnify, part)
+        self.weights = np.pad(weights.ravel(), (0, self.model.n_modes - weights.size))
+        self.part, self.magnify, self.grid = part, magnify, self.grid if grid is None else grid
         self._put("model", image)
         if self.grid:
             self._put_grid()
@@ -162,7 +169,7 @@ class ModelBrowser:
     def montage(self, modes: int = 5) -> None:
         """Show "NAME modes": a row for each mode, from -2 to +2 sd. The next `show` removes it."""
         _, height, width = self.model.frame.shape
-        self._put("modes", self.model.montage(modes, self.part), (0, -2 * height, -2 * width))
+        self._put("modes", self.model.montage(modes, self.part, self.magnify), (0, -2 * height, -2 * width))
         self._look_at("modes")
 
     def compare(self, image: int, modes: int | None = None) -> None:
@@ -234,16 +241,18 @@ class ModelBrowser:
         return {} if self.model.alignment.units else {"contrast_limits": limits}
 
     def _put_grid(self) -> None:
-        segments = self.model.grid_lines(self.weights * (self.part != "intensity"))
+        segments = self.model.grid_lines(self.weights * self.magnify * (self.part != "intensity"))
         letters = "ZYX"[-segments.shape[-1] :]
         axes = self._axes[min(map(self._axes.index, letters)) :]
         data = np.zeros((len(segments), 2, len(axes)))
         data[..., list(map(axes.index, letters))] = np.diff(segments, axis=1, prepend=0)
         if layers := self._layers("shape grid"):
-            layers[0].data = data
+            layers[0].data[:] = data  # napari's setter takes four times as long
+            layers[0].refresh(thumbnail=False, extent=False)
             return
         look: dict[str, Any] = {
-            "edge_color": "#ffb000",
+            "edge_color": "#ff5a1f",
+            "opacity": 1.0,
             "edge_width": max(self.model.frame.shape) / 300,
             "vector_style": "line",
         }

@@ -56,7 +56,11 @@ class ModelWidget(Panel):
             value=True, text="Refine to B-splines", tooltip="A linear alignment holds little or no shape."
         )
         self.part = ComboBox(choices=_PARTS, tooltip="What the sliders vary. The rest stays at its mean.")
-        self.grid = CheckBox(text="Shape grid", tooltip="Draw a grid that bends with the shape.")
+        self.magnify = ComboBox(
+            choices=[(f"× {n}", n) for n in (1, 2, 5, 10)],
+            tooltip="Exaggerate differences that are too small to see.",
+        )
+        self.grid = CheckBox(text="Grid", tooltip="Draw a grid that bends with the shape.")
         self.fit_button = self._button("Fit", "Fit the model. The stack is not changed.", self.fit)
         self.load_button = self._button("Open model…", "Open a saved model.", self._ask_and_load)
         self.reset_button = self._button(
@@ -84,10 +88,11 @@ class ModelWidget(Panel):
         self._timer.setInterval(33)
         self._last: tuple[list[Any], Any] = ([], None)  # what was fitted last, and its alignment
 
+        self.magnify.max_width = 70
         self.task.buttons.insert(0, self.fit_button)
         self.task.buttons.append(self.load_button)
         self._rows = (
-            row(self.part, self.grid),
+            row(self.part, self.magnify, self.grid),
             row(self.reset_button, self.random_button, self.play_button, self.montage_button),
             row(self.export_button, self.save_button),
         )
@@ -108,8 +113,8 @@ class ModelWidget(Panel):
 
         self.sliders.moved.connect(self._set_weight)
         self.plots.picked.connect(self.compare)
-        self.part.changed.connect(lambda part: self._redraw(self.browser.show, part=part))
-        self.grid.changed.connect(lambda grid: self._redraw(self.browser.show, grid=grid))
+        for control in (self.part, self.magnify, self.grid):
+            control.changed.connect(self._restyle)
         self._timer.timeout.connect(lambda: self._redraw(next, self._frames))
         self.native_parent_changed.connect(self._stop)
         self.stack.changed.connect(self._offer_alignment)
@@ -146,7 +151,7 @@ class ModelWidget(Panel):
         self.sliders.display(browser.model)
         self.plots.display(browser.model)
         self.task.say(browser.model.summary, problem=not browser.model.used.all())
-        self._draw(browser.show, part=self.part.value, grid=self.grid.value)
+        self._restyle()
 
     def play(self) -> None:
         """Start or stop swinging the mode that was moved last."""
@@ -159,7 +164,8 @@ class ModelWidget(Panel):
     def montage(self) -> None:
         """Show the montage, until a slider or a button redraws the model."""
         self._draw(self.browser.montage)
-        self.task.say("Rows: the first modes, from the top. Columns: -2, -1, 0, +1 and +2 sd.")
+        reach = 2 * self.browser.magnify
+        self.task.say(f"Rows: the first modes, from the top. Columns: from -{reach:g} to +{reach:g} sd.")
 
     def compare(self, image: int) -> None:
         """Set the sliders to the scores of an image, and show it beside its reconstruction."""
@@ -205,6 +211,12 @@ class ModelWidget(Panel):
             action(*arguments, **options)
             self.sliders.set_weights(self.browser.weights)
             self.plots.mark(self.browser.weights)
+
+    def _restyle(self) -> None:
+        if self.browser:
+            self._redraw(
+                self.browser.show, part=self.part.value, grid=self.grid.value, magnify=self.magnify.value
+            )
 
     def _set_weight(self, mode: int, weight: float) -> None:
         weights, self._mode = self.browser.weights.copy(), mode
