@@ -11,8 +11,11 @@ from scipy.linalg import subspace_angles
 
 import napari_congeal as nc
 from napari_congeal.core.parallel import drain
+from napari_congeal.core.stack import Stack
+from napari_congeal.core.warps import Warps
 from napari_congeal.model import modes
 from napari_congeal.model.fit import fit_steps
+from napari_congeal.model.matching import Matcher
 from napari_congeal.model.pca import Pca
 
 
@@ -106,6 +109,14 @@ def test_unseen_images(model):
     assert rms(model.reconstruct(images, modes=2) - images) < 0.01
     assert model.encode(model.synthesize([1.5]), modes=1) == pytest.approx([1.5], abs=0.05)
     assert model.reconstruct(images[0], modes=1).shape == (48, 48)
+
+
+def test_a_misleading_alignment_does_not_spoil_the_match(stack, model):
+    images = Stack(stack[:1])
+    astray = Warps.identity(1)
+    astray.matrices[0, 2, 3] = 30
+    matcher = Matcher(model.frame, model.modes, 1, model.alignment.solution.span)
+    assert matcher.match(images.block(0, 1), astray)[0] == pytest.approx(model.scores[0, :1], abs=0.1)
 
 
 def test_digits_are_drawn_better_than_by_pixel_pca():
@@ -210,7 +221,7 @@ def test_scores_as_csv(model, tmp_path):
         model.to_csv(path)
 
 
-def test_progress_and_cancelling(stack, model):
+def test_progress(stack, model):
     reports = list(fit_steps(stack, model.alignment))
     assert len({report.stage for report in reports}) > 3
     assert all(0 <= report.fraction <= 1 for report in reports)

@@ -45,7 +45,14 @@ class Matcher:
 
     def match(self, block: Block, warps: Warps) -> tuple[np.ndarray, np.ndarray]:
         """The weights (count,) and pose (4, 4) of a block's one image, given its warp to the consensus."""
-        image, warps, count = block.read(), self.frame.adopt(warps), len(self.fields)
+        image = block.read()
+        # An unusual specimen can mislead the alignment, and is then better fitted from where it lies.
+        fits = (self._descend(image, self.frame.adopt(start)) for start in (warps, Warps.identity(1)))
+        best = min(fits, key=lambda fit: fit.cost)
+        return best.weights, best.pose
+
+    def _descend(self, image: np.ndarray, warps: Warps) -> _Trial:
+        count = len(self.fields)
         (pose,), shapes = self.frame.split(warps, self.modes.knot_weights)
         (weights,) = self.modes.project(shapes, self.frame.textures(image, warps), count)
         sampler, damping = Sampler.of(image), 1e-3
@@ -63,7 +70,7 @@ class Matcher:
             gain, best, system, damping = 1 - trial.cost / best.cost, trial, None, damping / 10
             if gain < _SETTLED:
                 break
-        return best.weights, best.pose
+        return best
 
     def _try(self, image: Sampler, weights: np.ndarray, pose: np.ndarray) -> _Trial:
         warps = self.frame.warps(pose[None], self.modes.shapes(weights[None]))
