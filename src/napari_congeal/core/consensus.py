@@ -15,7 +15,7 @@ _DERIVATIVE = np.array([-1, 9, -45, 0, 45, -9, 1]) / 60
 # From undoing the blur of the sampler's B-spline, for clean data, to smoothing much further, for noisy data.
 _FILTERS = [np.array([-a, 1 + 2 * a, -a]) for a in (0.25, 0.0)]
 _FILTERS += [np.convolve([-a, 1 + 2 * a, -a], [0.25, 0.5, 0.25]) for a in (0.8, 0.5, 0.25)]
-_FILTERS += [gaussian(sigma) for sigma in (0.6, 0.9, 1.3, 1.9, 2.8, 4)]
+_FILTERS += [gaussian(sigma) for sigma in (0.6, 0.9, 1.3, 1.9, 2.8, 4, 5.6)]
 _PATCH = 48
 
 
@@ -122,18 +122,32 @@ class Consensus:
         guide = (deep[0] if deep else np.zeros(mean.shape, np.float32), down, across, mean)
         return cls(density, guide, box, counts, colour, variance + 1e-9, noise, stripes)
 
+    @classmethod
+    def around(
+        cls,
+        mean: np.ndarray,
+        grid: Grid,
+        variance: np.ndarray,
+        noise: np.ndarray,
+        tile: int,
+        stripes: tuple[int, ...],
+    ) -> "Consensus":
+        """The consensus of many images that are all the (1, C, ...) `mean`."""
+        density = Density.around(grid, mean.shape[1], 0.2, 4)
+        density.add(mean, np.ones(1))
+        density.table *= 32
+        return cls.of(density, variance, noise, tile, stripes, aliasing=0.3)
+
     def without_stripes(self, patterns: np.ndarray) -> np.ndarray:
         """The patterns, less whatever part of their residual is constant along a stripe."""
         for axis in self.stripes:
-            residual = patterns - self.mean
-            squares = residual**2
-            usual = np.nanmedian(squares[..., ::3, ::3], (2, 3, 4), keepdims=True) + np.float32(1e-12)
-            weight = 1 / (1 + squares / (12 * usual)) ** 2
-            total, count = (np.nansum(values, axis, keepdims=True) for values in (weight * residual, weight))
-            level = total.sum((2, 3, 4), keepdims=True) / (
+            ordered = np.sort(patterns - self.mean, axis)  # NaN sorts last
+            count = np.isfinite(ordered).sum(axis, np.int32, keepdims=True)
+            median = np.nan_to_num(np.take_along_axis(ordered, count // 2, axis))
+            background = (median * count).sum((2, 3, 4), keepdims=True) / (
                 count.sum((2, 3, 4), keepdims=True) + 1
-            )  # is background
-            patterns = patterns - (total - level * count) / (count + 1)
+            )
+            patterns = patterns - (median - background).astype(np.float32)
         return patterns
 
     @property

@@ -107,8 +107,8 @@ def _saving(
                     counts = table[channel, tile, b, 0]
                     for j in range(len(values)):
                         others = np.float32(counts[j]) * np.float32(1 / _UNIT) - weight * _share(before[j], b)
-                        mass[j] += _share(place[j], b) * others
-                        total[j] += others
+                        mass[j] += _share(place[j], b) * max(others, np.float32(0))
+                        total[j] += max(others, np.float32(0))
                 seen = np.float32(0)
                 for j in range(len(values)):
                     # One image's worth of a flat density, and a fiftieth of the rest, keep p above zero.

@@ -11,10 +11,12 @@ import numpy as np
 from .camera import Camera
 from .consensus import Consensus
 from .density import MOST_IMAGES, Density
+from .descent import descend, tile_side
 from .families import Family, Linear
 from .fit import Fit
-from .gauss_newton import Report, step
+from .gauss_newton import Report
 from .grid import Grid
+from .order import carried_along
 from .parallel import Steps, relay
 from .pyramid import Pyramid
 from .resample import Sampler
@@ -33,35 +35,6 @@ def lattice(warps: Warps, pixels: Grid, used: np.ndarray) -> Grid:
     return Grid(
         tuple((pixels.shape + high - low).tolist()), tuple(pixels.origin + low * pixels.step), pixels.step
     )
-
-
-def tile_side(pixels: Grid) -> int:
-    """About ten tiles across an image, so that one shift a tile describes any linear warp."""
-    return int(
-        np.clip(round(math.sqrt(pixels.shape[1] * pixels.shape[2]) / 9), 2, 16 if pixels.shape[0] == 1 else 8)
-    )
-
-
-def descend(
-    images: np.ndarray, fit: Fit, *, pixels: Grid, consensus: Consensus, family: Family | None, use: np.ndarray,
-    endless: bool, settled: float,
-) -> tuple[Fit, Report]:  # fmt: skip
-    """Step each image until its own step is under `settled` pixels."""
-    sampler, rows = Sampler.of(images, smooth=True, endless=endless), np.arange(len(fit))
-    fits, reports, order = [], [], []
-    for remaining in range(7, -1, -1):
-        fit, report = step(fit.patterns(sampler, consensus.grid, pixels), fit, consensus, family, use)
-        again = (report.moved > np.maximum(settled, 2 * report.error)) & (remaining > 0)
-        if not again.any() and not fits:
-            return fit, report
-        fits.append(fit[~again])
-        reports.append(report[~again])
-        order.append(rows[~again])
-        if not again.any():
-            break
-        sampler, fit, rows = sampler[again], fit[again], rows[again]
-    back = np.argsort(np.concatenate(order))
-    return Fit.join(fits)[back], Report.join(reports)[back]
 
 
 def _gather(images: np.ndarray, fit: Fit, *, pixels: Grid, endless: bool, total: Density) -> None:
@@ -122,7 +95,10 @@ class Ensemble:
         # The noisier or more varied the images, the more it takes. Half a level finer, the match is worse.
         match = max(np.median(last.match[self.trusted]), 0.1) if last else 0.9
         noise = (1 / match**2 - 1) * 3 ** (min(self.reports, default=0) > self.level)
-        wanted = int(np.clip(150 * noise, 16 if self.level < 2 else 64, MOST_IMAGES))
+        fields = math.prod(lattice(self.fit.warps, self.pixels, self.trusted).shape) / math.prod(
+            self.pixels.shape
+        )
+        wanted = min(round(max(150 * noise, 16 if self.level < 2 else 64) * fields), MOST_IMAGES)
         rows = np.flatnonzero(self.fit.weight)
         # Multiples of the golden ratio fall into step with no period that the stack may have.
         chosen = rows[np.argsort(np.arange(len(rows)) * (math.sqrt(5) - 1) / 2 % 1, kind="stable")[:wanted]]
@@ -174,6 +150,7 @@ class Ensemble:
         """One Gauss-Newton sweep. Unless a family is to `move` them, only gains and backgrounds change."""
         # A kernel a few times the residual's spread is as efficient as least squares on Gaussian noise.
         fit = replace(self.fit, weight=self._members())
+        members = fit.weight
         density, camera = (yield from self._density(fit, 3.0, self.camera.endless)), self.camera
         noise = camera.noise_at(self.pixels) * camera.span**2
         self.consensus = Consensus.of(
@@ -189,9 +166,12 @@ class Ensemble:
             descend, fit, consensus=self.consensus, family=family, endless=camera.endless, settled=settled
         )
         report, trusted, warps = Report.join(reports), self.trusted, self.fit.warps
+        report.moved[:] *= move
         self.reports[self.level], self.variance = report, np.median(report.variance[trusted], 0)
         if family and move:
-            warps = family.centred(fit.warps, trusted)
+            carried = carried_along(warps, fit.warps, members, self.pyramid.stack.shape)
+            report.moved[:] += np.linalg.norm((carried.matrices - fit.warps.matrices)[:, :3, 3], axis=1)
+            warps = family.centred(carried, trusted)
             shift, surprise = report.shift[trusted].mean(), report.surprise[trusted].mean()
             self.sweeps.append(Sweep("gauss-newton", self.level, density.sigma, shift, surprise, warps))
         # Hold the common gain and background, which the data leave free, and keep a lost image's within bounds.

@@ -64,6 +64,11 @@ def expm(matrices: np.ndarray) -> np.ndarray:
     return out
 
 
+def logm(matrices: np.ndarray) -> np.ndarray:
+    """sinh(log M), which stands in for log M: it stays in a family's algebra, and has no branch cut."""
+    return (matrices - np.linalg.inv(matrices)) / 2
+
+
 @jit
 def _assemble(tensor: np.ndarray, jacobian: np.ndarray, out: np.ndarray) -> None:
     """out = Σ_tiles Jᵀ tensor J."""
@@ -137,10 +142,9 @@ class Linear:
 
     def mean_pose(self, warps: Warps, weights: np.ndarray) -> np.ndarray:
         """The matrix F for which the warps M F⁻¹ have a weighted mean log of zero."""
-        forward, back, pose = warps.matrices, np.linalg.inv(warps.matrices), np.eye(4)
+        pose = np.eye(4)
         for _ in range(30):
-            # sinh(log M) stands in for log M: it stays in the family's algebra, and has no branch cut.
-            drift = np.tensordot(weights / weights.sum(), forward @ np.linalg.inv(pose) - pose @ back, 1) / 2
+            drift = np.average(logm(warps.matrices @ np.linalg.inv(pose)), 0, weights)
             pose = expm(drift) @ pose
             if np.abs(drift).max() < 1e-7:
                 break

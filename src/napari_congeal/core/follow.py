@@ -9,8 +9,7 @@ import numpy as np
 from .bending import Bending
 from .camera import Camera
 from .consensus import Consensus
-from .density import Density
-from .ensemble import descend, tile_side
+from .descent import descend, tile_side
 from .fit import Fit
 from .gauss_newton import Report
 from .locate import FOUND, SURE, Target, features
@@ -57,20 +56,13 @@ class Course:
             schedule.searched > schedule.located
         ) + wanted:
             pixels = schedule.levels[stage.level]
-            density = Density.around(grids[stage.level], len(camera.use), 0.2, 4)
-            density.add(means[stage.level], np.ones(1))
-            density.table *= 32  # as if many images agreed
-            noise = camera.noise_at(pixels) * camera.span**2
+            variance = camera.carried(reference.variance, schedule.levels[0], pixels)
+            noise, tile = camera.noise_at(pixels) * camera.span**2, stage.tile or tile_side(pixels)
             stages.append(
                 (
                     stage,
-                    Consensus.of(
-                        density,
-                        camera.carried(reference.variance, schedule.levels[0], pixels),
-                        noise,
-                        stage.tile or tile_side(pixels),
-                        camera.stripes,
-                        0.3,
+                    Consensus.around(
+                        means[stage.level], grids[stage.level], variance, noise, tile, camera.stripes
                     ),
                 )
             )

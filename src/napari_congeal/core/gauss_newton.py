@@ -29,6 +29,7 @@ class Report:
 
     moved: np.ndarray
     error: np.ndarray  # the warp's standard error
+    excess: np.ndarray  # how many times harder its tiles pull apart than noise would make them
     match: np.ndarray  # the correlation of fine detail with the mean of the other images
     score: np.ndarray  # the match, in standard deviations of what unrelated noise would give
     variance: np.ndarray  # (K, C): about the mean
@@ -105,22 +106,23 @@ def step(
     light, s = exposure(tiles, consensus.tiles, consensus.noise / fit.gain**2), tiles.summary
 
     warps, (moved, error), evidence = fit.warps, np.zeros((2, len(fit))), np.zeros((len(fit), 2))
+    excess = np.ones(len(fit))
     if family:
         tensor, force = tiles.pulls(use / (s.variance * consensus.colour), light.change, light.level)
         # Residuals that are more than noise are smooth, and so hold less evidence than their pixels suggest.
         # It shows as tiles that pull apart harder than their variance allows.
         information = tensor[..., 0, 0] + tensor[..., 1, 1] + tensor[..., 2, 2]
         total = information.sum(1) + 1e-9
-        excess = np.maximum(np.einsum("kta,kta->k", force, force) / total, 1)[:, None, None]
+        excess = np.maximum(np.einsum("kta,kta->k", force, force) / total, 1)
         warps, shifts, error, evidence = family.step(
-            warps, tensor / excess[..., None], force / excess, consensus.tiles
+            warps, tensor / excess[:, None, None, None], force / excess[:, None, None], consensus.tiles
         )
         moved = np.sqrt(np.einsum("kta,kta,kt->k", shifts, shifts, information).clip(0) / total)
 
     match = (s.both @ use / np.sqrt((s.mine @ use) * (s.others @ use) + 1e-12)).clip(-1, 1)
     pixels = s.pixels @ use + 1e-9
     report = Report(
-        moved, error, match, np.arctanh(0.999 * match) * np.sqrt(s.samples @ use), s.variance,
+        moved, error, excess, match, np.arctanh(0.999 * match) * np.sqrt(s.samples @ use), s.variance,
         (s.variance / (1 - s.share * fit.weight[:, None]) ** 2) @ use, s.rejected @ use, s.ss @ use / pixels, surprise, evidence,
     )  # fmt: skip
     background = fit.background + fit.gain[..., None, None] * light.form

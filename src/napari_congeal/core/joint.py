@@ -11,12 +11,15 @@ from .camera import Camera
 from .ensemble import Ensemble, lattice
 from .fit import Fit
 from .locate import FOUND, Located, features, locate, turn
+from .order import linked
 from .parallel import Steps, relay
 from .pattern import refined
 from .pyramid import Pyramid
 from .schedule import Schedule
 from .stack import Stack
 from .warps import Warps
+
+_KEY_PIXELS = 2**26
 
 
 def part(begin: float, end: float, steps: Steps) -> Steps:
@@ -26,7 +29,7 @@ def part(begin: float, end: float, steps: Steps) -> Steps:
 
 def key_count(stack: Stack) -> int:
     """How many images are aligned jointly. More would add little to the consensus, and cost memory."""
-    return min(stack.count, int(np.clip(2**26 // (stack.channels * math.prod(stack.shape)), 32, 2048)))
+    return min(stack.count, int(np.clip(_KEY_PIXELS // (stack.channels * math.prod(stack.shape)), 32, 2048)))
 
 
 def _locate(
@@ -42,7 +45,7 @@ def _locate(
         if best is None or np.median(found.scores) > best[0] + 1:
             best = np.median(found.scores), level, images, found
     assert best
-    _, level, images, (shifts, scores, evolving) = best
+    _, level, images, (shifts, scores, ordered, evolving) = best
     pixels, matrices = pyramid.levels[level], Warps.identity(len(scores)).matrices
     matrices[:, :3, 3] = shifts
     if evolving:  # on coarse levels, distant images would find chance likenesses and drift towards them
@@ -50,7 +53,11 @@ def _locate(
     elif schedule.settings.transform != "translation":
         matrices, scores = yield from turn(images, matrices, scores, pixels.step * schedule.spacing)
     warps = Warps(pixels.matrix @ matrices @ np.linalg.inv(pixels.matrix))
-    return replace(schedule, located=level), warps, scores > FOUND
+    return (
+        replace(schedule, located=level, ordered=ordered, anchor=warps if evolving else None),
+        warps,
+        scores > FOUND,
+    )
 
 
 def _begin(
@@ -118,6 +125,28 @@ def _search_alone(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
     yield from ensemble.gauss_newton(schedule.family, move=False)
 
 
+def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
+    """Let neighbours correct each other, if the specimen changes so much that the consensus is vague."""
+    pyramid, camera, warps = ensemble.pyramid, ensemble.camera, ensemble.fit.warps
+    changing = ensemble.variance @ camera.use > 4 * camera.noise_at(ensemble.pixels) @ camera.use
+    vague = schedule.anchor or (changing and np.median(ensemble.report.error) > 0.25)
+    level = min(
+        schedule.located,
+        max(pyramid.first_held, sum(math.prod(grid.shape) > 200**2 for grid in pyramid.levels)),
+    )
+    if vague and len(warps) == pyramid.stack.count:
+        images, report = np.concatenate((yield from pyramid.map(level, np.asarray))), ensemble.reports[level]
+        shared = {
+            "pixels": pyramid.levels[level],
+            "camera": camera,
+            "family": schedule.family,
+            "variance": np.median(report.variance, 0),
+        }
+        warps = yield from linked(images, warps, schedule.anchor or warps, report.match, **shared)
+        ensemble.fit = replace(ensemble.fit, warps=warps)
+        yield from ensemble.gauss_newton(schedule.family, move=False)
+
+
 def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
     """Take a coarse alignment to the finest level. Returns the B-spline's stiffness, if there is one."""
     if schedule.settings.stages == "search":
@@ -127,7 +156,11 @@ def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
         lattice(ensemble.fit.warps, schedule.levels[0], ensemble.trusted), schedule.settings.stiffness
     )[1:]
     # The camera's pattern is the clearer the better the images are aligned, and the other way round.
-    polish = 3 * bool(ensemble.camera.spectra)
+    # It takes a pixel or so of motion to tell the two apart.
+    polish = 3 * bool(
+        ensemble.camera.spectra
+        and np.linalg.norm(ensemble.fit.warps.matrices[ensemble.trusted, :3, 3].std(0)) > 1
+    )
     stages += (stages or schedule.linear)[-1:] * polish
     done = np.cumsum([0.0] + [math.prod(schedule.levels[stage.level].shape) for stage in stages])
     stiffness = None
@@ -156,4 +189,6 @@ def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
             )
         family = yield from part(here, end, ensemble.converge(family, 6 if level else 4, tile))
         stiffness = family.stiffness if isinstance(family, Bending) else None
+    if schedule.ordered and stiffness is None:
+        yield from part(1, 1, _link_neighbours(ensemble, schedule))
     return stiffness

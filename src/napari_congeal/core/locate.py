@@ -173,7 +173,8 @@ def _heap(images: np.ndarray, shifts: np.ndarray) -> float:
 class Located(NamedTuple):
     shifts: np.ndarray  # (K, 3)
     scores: np.ndarray  # each image's, against the others
-    evolving: bool  # neighbours match far better than the stack as a whole, as serial sections do
+    ordered: bool  # neighbours match better than distant images
+    evolving: bool  # distant images share nothing, as in serial sections
 
 
 def locate(images: np.ndarray) -> Steps[Located]:
@@ -181,14 +182,14 @@ def locate(images: np.ndarray) -> Steps[Located]:
     shifts, scores = np.zeros((len(images), 3)), np.zeros(len(images))
     rows = np.flatnonzero(images.any((1, 2, 3, 4)))
     if len(rows) < 2:
-        return Located(shifts, scores, False)
+        return Located(shifts, scores, False, False)
     images, shape = images[rows], images.shape[2:]
 
     def chunks(rows: np.ndarray) -> list[np.ndarray]:
         return np.array_split(rows, min(len(rows), 2 + len(rows) * images[0].size // 2**17))
 
-    def link(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return Target.of(images[rows - 1], np.zeros(3), shape).find(images[rows], shifts[rows])
+    def link(rows: np.ndarray, lag: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        return Target.of(images[rows - lag], np.zeros(3), shape).find(images[rows], np.zeros((len(rows), 3)))
 
     # Neighbours give a first guess, which is kept if it piles the images up better than leaving them be.
     links, nearby = map(np.concatenate, zip(*each(link, chunks(np.arange(1, len(rows)))), strict=True))
@@ -215,7 +216,11 @@ def locate(images: np.ndarray) -> Steps[Located]:
     if (score < SURE).any() and heaps[0] > 0.4 * _heap(images, found):
         found[score < SURE] = 0
     shifts[rows], scores[rows] = found, score
-    return Located(shifts, scores, bool(np.median(nearby) > 1.3 * max(np.median(score), 2 * FOUND)))
+    lag = max(len(rows) // 3, 1)
+    distant = np.median(link(np.arange(lag, len(rows), -(-len(rows) // 16)), lag)[1])
+    ordered = len(rows) > 5 and np.median(nearby) > max(1.1 * distant, 2 * FOUND)
+    evolving = ordered and distant < FOUND + 1 and np.median(nearby) > 1.3 * np.median(score)
+    return Located(shifts, scores, bool(ordered), bool(evolving))
 
 
 def turn(
@@ -226,7 +231,9 @@ def turn(
     poor = np.flatnonzero((scores < max(0.7 * top, SURE)) & images.any((1, 2, 3, 4)))
     if not len(poor) or np.prod(shape) < (1.5 * SURE * _SAMPLE) ** 2:
         return matrices, scores
-    good = np.setdiff1d(np.arange(len(images)), poor) if top > SURE else np.argsort(scores)[-1:]
+    good = np.setdiff1d(np.arange(len(images)), poor)
+    if len(good) < 2 * len(poor):  # those that scored well may be several groups, each at its own angle
+        good, poor = np.argsort(scores)[-1:], np.flatnonzero(images.any((1, 2, 3, 4)))
     total, count, origin = _pile(images[good], matrices[good, :3, 3])
     target = Target.of(total[None] / (count + 1), origin, shape)
     centred, angles = (
@@ -239,12 +246,14 @@ def turn(
     )
     turns = np.linalg.inv(centred) @ turns @ centred
     matrices, scores, misses = matrices.copy(), scores.copy(), 0
-    for i in np.setdiff1d(poor, good):
+    for i in sorted(np.setdiff1d(poor, good), key=lambda i: scores[i]):
         yield 0.5
         turned = np.nan_to_num(Sampler.of(images[i : i + 1], 1)[np.zeros(len(turns), int)](turns, shape))
         shifts, found = target.find(turned, np.zeros((len(turns), 3)))
         best = np.argmax(found)
-        if found[best] > max(1.3 * scores[i], 0.8 * SURE):
+        if found[best] > max(
+            1.3 * target.find(images[i : i + 1], matrices[i : i + 1, :3, 3])[1][0], 0.8 * SURE
+        ):
             matrices[i, :3, 3] = shifts[best]
             matrices[i], scores[i], misses = turns[best] @ matrices[i], found[best], 0
         elif (misses := misses + 1) > 5:  # they are only noisy, or unlike

@@ -66,8 +66,9 @@ def run(
 
 
 def each(fn: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """A short map on this machine's cores. Never call it from a function that is itself being mapped."""
-    return list(map(fn, items) if len(items) < 2 else _pool(os.getpid()).map(fn, items))
+    """A short map on this machine's cores. On one of the pool's own threads, waiting for it could never end."""
+    inside = threading.current_thread().name.startswith("congeal")
+    return list(map(fn, items) if inside or len(items) < 2 else _pool(os.getpid()).map(fn, items))
 
 
 def hold(

@@ -113,7 +113,8 @@ def refined(
     scene = fill(consensus.mean[None])
     for axis in np.flatnonzero(np.array(scene.shape[2:]) > 1):
         scene = correlate(scene, PREFILTER, axis + 2)  # undoes the smoothing of the fit's sampler
-    scene[np.isnan(consensus.mean[None])] = np.nan
+    # That filter rings at the edges of what was seen.
+    scene[0][~ndimage.minimum_filter(np.isfinite(consensus.mean), (1, 1, 7, 7), mode="constant")] = np.nan
     call = partial(_residuals, pattern=pyramid.pattern, scene=scene, consensus=consensus, noise=noise)
     ends = np.cumsum([len(block.index) for block in pyramid.blocks])
     total, weight = yield from add_up(
@@ -134,14 +135,11 @@ def refined(
         # The consensus has taken up this part of what the pattern still lacks, and hides it from the residual.
         gain = used.gain[:, c]
         hidden = np.abs(down.T * gain @ across) ** 2 / (len(used) * (gain @ gain))
-        power = spectrum.power(hidden.shape)
-        shown, residual = (
-            np.maximum(1 - hidden, 0.15),
-            fft.rfft2(total[c, z] / (weight[c, z] + 0.5), norm="ortho"),
-        )
-        # More power than the pattern could have left is something else, such as debris.
-        seen = np.maximum(
-            shown**2 * power + shown * noise[c] / len(used) / 4, 3 * _smoothed(np.abs(residual) ** 2, 2)
-        )
-        pattern[c, z] += fft.irfft2(shown * power / seen * residual, (height, width), norm="ortho")
+        power, shown = spectrum.power(hidden.shape), 1 - hidden
+        residual = fft.rfft2(total[c, z] / (weight[c, z] + 0.5), norm="ortho")
+        # Where little shows, errors of the model would be amplified instead. And more power than the pattern
+        # could have left is something else, such as debris.
+        expected = (shown**2 + 0.2**2) * power + shown * noise[c] / len(used) / 4
+        boost = shown * power / np.maximum(expected, 3 * _smoothed(np.abs(residual) ** 2, 2))
+        pattern[c, z] += fft.irfft2(boost * residual, (height, width), norm="ortho")
     return pattern

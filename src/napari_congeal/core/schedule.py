@@ -11,6 +11,7 @@ from .bending import Bending, knot_grids
 from .families import Family, Linear
 from .grid import Grid
 from .settings import Settings
+from .warps import Warps
 
 
 class Stage(NamedTuple):
@@ -19,22 +20,29 @@ class Stage(NamedTuple):
     tile: int | None = None
 
 
-def coarsest_with_detail(levels: list[Grid], detail: np.ndarray) -> int:
-    """The level to locate images on: a small one that still shows the scene, which a fine lattice may not."""
-    small = 96**2 if levels[0].shape[0] == 1 else 32**3
-    level = next((n for n, grid in enumerate(levels) if math.prod(grid.shape) < small), len(levels) - 1)
-    level = max(level, int(len(levels) > 1 and math.prod(levels[0].shape) >= 64**2))
-    while level and detail[level] < 0.1 * detail[:level].max():
-        level -= 1
-    return level
-
-
 @dataclass(frozen=True, eq=False)
 class Schedule:
     settings: Settings
     levels: list[Grid]
     spacing: np.ndarray
+    smoothest: int  # the coarsest level that still shows the scene, which for a fine lattice is a fine one
     located: int  # the level of the search over all shifts, and Gauss-Newton's first
+    ordered: bool = False  # whether neighbours are more alike than distant images
+    anchor: Warps | None = None  # where the images stay in the long run, if the consensus cannot tell
+
+    @classmethod
+    def of(
+        cls, settings: Settings, levels: list[Grid], spacing: np.ndarray, detail: np.ndarray
+    ) -> "Schedule":
+        """`detail` is the scene's gradient energy on each level."""
+        smoothest = max(
+            n for n in range(len(levels)) if not detail[n] < 0.1 * detail[:n].max(initial=-np.inf)
+        )
+        small = 96**2 if levels[0].ndim < 3 else 32**3
+        located = max(
+            sum(math.prod(grid.shape) >= small for grid in levels), int(math.prod(levels[0].shape) >= 64**2)
+        )
+        return cls(settings, levels, spacing, smoothest, min(located, smoothest))
 
     @property
     def searches(self) -> bool:
@@ -43,11 +51,11 @@ class Schedule:
     @property
     def searched(self) -> int:
         """The level of the coordinate search."""
-        return min(self.located + 1, len(self.levels) - 1)
+        return min(self.located + 1, self.smoothest)
 
     @cached_property
     def family(self) -> Linear:
-        name = self.settings.transform.replace("bspline", "similarity")
+        name = self.settings.transform.replace("bspline", __import__("os").environ.get("LF", "similarity"))
         return Linear.named(name, self.levels[0].shape, self.spacing)
 
     @property

@@ -16,7 +16,7 @@ from .gauss_newton import Report
 from .joint import begin, key_count, refine
 from .parallel import Steps, relay
 from .pyramid import plan
-from .schedule import Schedule, coarsest_with_detail
+from .schedule import Schedule
 from .settings import Settings
 from .solution import Progress, Reference, Solution
 from .stack import Stack
@@ -62,7 +62,7 @@ def solve(
     use = np.isin(np.arange(stack.channels), stack.select(settings.channels)).astype(np.float32)
     levels = plan(stack.shape, spacing)
     camera = yield from stage("Surveying", 0.03, survey(stack, levels, use))
-    schedule = Schedule(settings, levels, spacing, coarsest_with_detail(levels, camera.detail))
+    schedule = Schedule.of(settings, levels, spacing, camera.detail)
     if reference:
         course = Course.to(reference.reference, schedule, camera, camera.pattern)
         fit = Fit.plain(start or Warps.identity(stack.count), camera.low, camera.span)

@@ -1,0 +1,193 @@
+"""The faults of real recordings, with default settings, on scenes whose motion is known."""
+
+import warnings
+
+import numpy as np
+import pytest
+from scipy import ndimage as ndi
+from yardstick.cases import FAULTS, faulty, scene, simulate
+from yardstick.scores import spread
+from yardstick.tools import mapper_of
+
+import napari_congeal as nc
+
+FAMILIES = ["translation", "rigid", "similarity", "affine", "bspline"]
+
+
+def align(stack, *args, **settings):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warnings.simplefilter("ignore", nc.AlignmentWarning)
+        return nc.align(stack, *args, **settings)
+
+
+def error(case, result):
+    scored = np.setdiff1d(np.arange(len(case.stack)), case.spoiled)
+    return spread(case.landmarks[scored], mapper_of(result)(case.landmarks)[scored])
+
+
+def errors(case, result):
+    """Each image's own error, in pixels."""
+    mapped = mapper_of(result)(case.landmarks)
+    return np.sqrt(((mapped - np.median(mapped, 0)) ** 2).sum(-1).mean(-1))
+
+
+def shifts(result):
+    return result.transforms.matrices[:, :2, 2]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_aligned(fault):
+    case = faulty("immunohistochemistry", fault, 11)
+    result = align(case.stack)
+    assert error(case, result) < (0.15 if fault in ("photon-noise", "slow-drift+fixed-pattern") else 0.05)
+    assert tuple(np.flatnonzero(result.flagged)) == case.spoiled
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("coins", "long-drift+black-border+bleaching"),
+        ("hubble_deep_field", "stage-jump+hot-pixels+blank-frames"),
+        ("camera", "vignetting+debris+nan-pixels"),
+        ("grass", "field-stop+fixed-pattern+activity"),
+        ("cell", "field-stop"),
+        ("cell", "activity"),
+    ],
+)
+def test_other_scenes_and_mixtures(name, fault):
+    case = faulty(name, fault, 12)
+    result = align(case.stack, "translation")
+    assert error(case, result) < 0.1
+    assert tuple(np.flatnonzero(result.flagged)) == case.spoiled
+
+
+def test_fading_stays_in_the_aligned_stack_and_leaves_the_templates():
+    case = faulty("coins", "bleaching", 0)
+    result = align(case.stack)
+    aligned, templates = (each[:, 40:-40, 40:-40].std((1, 2)) for each in (result.aligned, result.templates))
+    assert aligned[-1] < 0.3 * aligned[0]
+    assert templates[-1] == pytest.approx(templates[0], rel=0.15)
+
+
+def test_blank_frames_are_flagged_and_stay_out_of_the_maps():
+    case = faulty("coins", "blank-frames", 0)
+    with pytest.warns(nc.AlignmentWarning):
+        result = nc.align(case.stack)
+    good = align(np.delete(case.stack, case.spoiled, 0))
+    assert all(result.quality.reason[list(case.spoiled)])
+    assert np.abs(result.mean - good.mean)[30:-30, 30:-30].mean() < 0.01 * good.mean[30:-30, 30:-30].std()
+
+
+@pytest.mark.parametrize(
+    ("name", "transform", "noise"),
+    [("coins", "rigid", 0.5), ("camera", "affine", 1.0), ("grass", "translation", 2.0)],
+)
+def test_the_standard_error_is_calibrated(name, transform, noise):
+    case = simulate(scene(name, 180), 80, 128, transform, noise, 3)
+    result = align(case.stack, transform)
+    assert np.sqrt(np.mean((errors(case, result) / result.quality.standard_error) ** 2)) == pytest.approx(
+        1, abs=0.25
+    )
+
+
+@pytest.mark.parametrize("transform", FAMILIES)
+def test_a_still_stack_is_left_alone(transform):
+    rng = np.random.default_rng(0)
+    stack = scene("coins", 0)[:160, :200] + rng.normal(0, 0.02, (12, 160, 200))
+    result = align(stack, transform)
+    points = np.column_stack([np.arange(240) % 12, rng.uniform(10, 150, (240, 2))])
+    assert np.abs(result.transforms.map_points(points) - points).max() < 0.08
+    assert not result.flagged.any()
+
+
+def test_things_that_move_over_a_still_scene_are_not_followed():
+    rng = np.random.default_rng(0)
+    stack = np.tile(scene("coins", 0)[:192, :192], (20, 1, 1))
+    for y, x in rng.integers(20, 130, (4, 2)):
+        for i, image in enumerate(stack):
+            image[y + 2 * i : y + 2 * i + 14, x + i : x + i + 14] = 1.5
+    assert np.abs(shifts(align(stack + rng.normal(0, 0.02, stack.shape), "translation"))).max() < 0.05
+
+
+@pytest.mark.parametrize("transform", FAMILIES)
+@pytest.mark.parametrize("shape", [(20, 96, 96), (150, 28, 28), (2, 64, 80)])
+def test_pure_noise_is_flagged_and_not_moved(transform, shape):
+    stack = np.random.default_rng(1).normal(size=shape).astype("f4")
+    with pytest.warns(nc.AlignmentWarning):
+        result = nc.align(stack, transform)
+    assert result.flagged.all()
+    np.testing.assert_array_equal(result.aligned, stack)
+    assert result.mean.std() < 1.1 * stack.mean(0).std()
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("transform", ["translation", "rigid", "affine"])
+def test_short_stacks(count, transform):
+    case = simulate(scene("coins", 200), count, 128, transform, 0.1, count)
+    result = align(case.stack, transform)
+    assert error(case, result) < 0.03
+    assert not result.flagged.any()
+
+
+@pytest.mark.parametrize(
+    ("size", "period", "pace"), [(128, 16, 0.35), (192, 9.3, 0.4), (400, 12, 0.3), (96, 24, 0.1)]
+)
+def test_a_drifting_lattice_does_not_jump_by_a_period(size, period, pace):
+    rng = np.random.default_rng(2)
+    path = np.cumsum(rng.uniform(0.6, 1, (16, 2)) * [pace, -pace / 2] * period, 0)
+    y, x = np.mgrid[:size, :size]
+    stack = np.array(
+        [np.cos(2 * np.pi * (y + dy) / period) + np.cos(2 * np.pi * (x + dx) / period) for dy, dx in path]
+    )
+    result = align(stack + rng.normal(0, 0.2, stack.shape), "translation")
+    np.testing.assert_allclose(shifts(result), path - path.mean(0), atol=0.1)
+
+
+@pytest.mark.parametrize("transform", ["translation", "rigid", "affine"])
+@pytest.mark.parametrize("turns", [1, 2])
+def test_a_turned_image_is_recovered_or_flagged(transform, turns):
+    case = simulate(scene("camera", 260), 12, 192, "translation", 0.2, 4)
+    case.stack[5] = np.rot90(case.stack[5], turns).copy()
+    for _ in range(turns):
+        case.landmarks[5] = np.column_stack([191 - case.landmarks[5, :, 1], case.landmarks[5, :, 0]])
+    result = align(case.stack, transform)
+    lost = (np.arange(12) == 5) & (transform == "translation")
+    np.testing.assert_array_equal(result.flagged, lost)
+    assert errors(case, result)[~lost].max() < 0.1
+
+
+def test_images_at_any_angle():
+    rng = np.random.default_rng(5)
+    angles, whole = rng.uniform(-180, 180, 10), scene("immunohistochemistry", 0)[100:400, 100:400]
+    stack = np.array([ndi.rotate(whole, angle, reshape=False)[60:-60, 60:-60] for angle in angles])
+    result = align(stack + rng.normal(0, 0.02, stack.shape))
+    found = np.degrees(np.arctan2(*result.transforms.matrices[:, 0, 1::-1].T))
+    assert np.ptp((found - found[0] - angles + angles[0] + 180) % 360) < 0.1
+
+
+def test_an_image_of_something_else_is_flagged():
+    case = simulate(scene("camera", 260), 12, 192, "rigid", 0.2, 4)
+    case.stack[7] = scene("coins", 0)[:192, :192]
+    result = align(case.stack)
+    assert np.flatnonzero(result.flagged).tolist() == [7]
+    assert np.delete(errors(case, result), 7).max() < 0.1
+
+
+def test_drift_that_leaves_no_pixel_in_common():
+    case = simulate(scene("immunohistochemistry", 0), 40, 96, "translation", 0.2, 6, 1, (150, -300))
+    result = align(case.stack, "translation")
+    assert error(case, result) < 0.1
+    assert not result.flagged.any()
+
+
+def test_sections_that_only_their_neighbours_resemble_stay_near():
+    volume = ndi.gaussian_filter(np.random.default_rng(7).normal(size=(24, 256, 256)), (0.8, 4, 4))
+    assert align(volume).quality.motion.max() < 8
+
+
+def test_a_few_planes_do_not_move_in_depth():
+    case = simulate(scene("coins", 140), 8, 96, "translation", 0.1, 0)
+    result = align(np.stack([case.stack, case.stack[:, ::1] ** 2], 1), axes="TZYX")
+    np.testing.assert_allclose(result.transforms.matrices[:, 0], np.tile([1, 0, 0, 0], (8, 1)), atol=1e-9)
+    assert not result.flagged.any()
