@@ -56,9 +56,10 @@ def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndar
     # Detail near the Nyquist frequency aliases, in the camera and in the sampler, and so shifts falsely.
     ay, ax = (np.abs(d) * (np.abs(k) / (2 * np.pi - np.abs(k))) ** 4 for d, k in ((dy, ky), (dx, kx)))
     bias = ((fy @ (np.add.outer(ay, ax) * (power - noise * colour))) * fx).sum(1)
+    error = (2 * single * variance * power.size / mean.size + 2 * bias**2) / np.maximum(signal, 1e-15) ** 2
     best = np.argmin(
-        (2 * single * variance * power.size / mean.size + 2 * bias**2) / np.maximum(signal, 1e-15) ** 2
-    )
+        np.where(signal < 4 * total, error, np.inf)
+    )  # not one that leaves only a trace of the scene
     return _FILTERS[best], float(np.clip(signal[best] / total[best], 0.5, 4)), variance[best] / total[best]
 
 

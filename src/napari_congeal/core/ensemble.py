@@ -82,6 +82,12 @@ class Ensemble:
         self.variance = self.camera.carried(self.variance, self.pixels, self.pyramid.levels[level])
         self.level = level
 
+    def precise(self) -> bool:
+        """Whether one step on the finest level would take the warps all the way."""
+        report = self.report[self.trusted]
+        near = np.quantile(np.maximum(report.error, report.moved / 10), 0.9) < 0.04
+        return bool(near and np.median(report.match) > 0.95 and self.level < 3)
+
     def review(self) -> None:
         """Give a say to the images that now match, and take it from those that do not."""
         used = Verdict.of(self.reports).used
@@ -94,11 +100,14 @@ class Ensemble:
         last = self.reports[min(self.reports)] if self.reports else None
         # The noisier or more varied the images, the more it takes. Half a level finer, the match is worse.
         match = max(np.median(last.match[self.trusted]), 0.1) if last else 0.9
-        noise = (1 / match**2 - 1) * 3 ** (min(self.reports, default=0) > self.level)
+        noise = (1 / match**2 - 1) * 2 ** max(min(self.reports, default=0) - self.level, 0)
         fields = math.prod(lattice(self.fit.warps, self.pixels, self.trusted).shape) / math.prod(
             self.pixels.shape
         )
-        wanted = min(round(max(150 * noise, 16 if self.level < 2 else 64) * fields), MOST_IMAGES)
+        wanted = min(
+            round(max(100 * noise, np.clip(2**22 / math.prod(self.pixels.shape), 5, 64)) * fields),
+            MOST_IMAGES,
+        )
         rows = np.flatnonzero(self.fit.weight)
         # Multiples of the golden ratio fall into step with no period that the stack may have.
         chosen = rows[np.argsort(np.arange(len(rows)) * (math.sqrt(5) - 1) / 2 % 1, kind="stable")[:wanted]]
@@ -205,7 +214,7 @@ class Ensemble:
             family, before = family.tuned(report.evidence), family
             # A step leaves about a tenth of itself undone, which is to be small beside the standard error.
             enough = (
-                0.08 * max(self.pixels.step[1:]) if self.level else np.clip(3 * report.error, 0.005, 0.04)
+                0.08 * max(self.pixels.step[1:]) if self.level else np.clip(8 * report.error, 0.015, 0.04)
             )
             if np.mean(report.moved > enough) < 0.1 and family.like(before):
                 break

@@ -126,8 +126,8 @@ def has_gaps(block: np.ndarray) -> bool:
         return not np.isfinite(flat @ flat) and not np.isfinite(flat).all()
 
 
-def halve(block: np.ndarray, axes: tuple[int, ...], enough: float = 0.6) -> np.ndarray:
-    """The next level of a pyramid. A sample is NaN if under `enough` of its weight is finite."""
+def halve(block: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """The next level of a pyramid. A sample is NaN unless most of its weight is finite."""
 
     def reduce(values: np.ndarray) -> np.ndarray:
         for axis in axes:
@@ -139,19 +139,56 @@ def halve(block: np.ndarray, axes: tuple[int, ...], enough: float = 0.6) -> np.n
         return plain
     seen = np.isfinite(block)
     weight = reduce(seen)
-    weight[weight <= enough] = np.nan
+    weight[weight <= 0.6] = np.nan
     return reduce(np.where(seen, block, 0)) / weight
 
 
+@jit
+def _spread(
+    values: np.ndarray,
+    shape: tuple[int, ...],
+    gaps: np.ndarray,
+    queued: np.ndarray,
+    queue: np.ndarray,
+    found: np.ndarray,
+) -> None:
+    """Fill the gaps of flat images ring by ring from the outside in, each with the mean of its neighbours."""
+    strides = (shape[1] * shape[2], shape[2], 1)
+    ring, begin, end = gaps, 0, 0
+    while len(ring):  # the first turn only finds the outermost ring
+        for n in range(len(ring)):
+            at, total, count = ring[n], np.float32(0), 0
+            for axis in range(3):
+                place = at // strides[axis] % shape[axis]
+                for near in (
+                    at - strides[axis] * (place > 0),
+                    at + strides[axis] * (place < shape[axis] - 1),
+                ):
+                    if np.isfinite(values[near]):
+                        total, count = total + values[near], count + 1
+                    elif begin and not queued[near]:
+                        queue[end], queued[near], end = near, True, end + 1
+            found[n] = total / max(count, 1)
+            if not begin and count:
+                queue[end], queued[at], end = at, True, end + 1
+        for n in range(len(ring) if begin else 0):
+            values[ring[n]] = found[n]
+        ring, begin = queue[max(begin - 1, 0) : end], end + 1
+    for at in gaps:
+        values[at] = values[at] if queued[at] else 0
+
+
 def fill(block: np.ndarray) -> np.ndarray:
-    """A copy in which values that are not finite are replaced by the mean of the nearest that are."""
-    gaps = ~np.isfinite(block)
-    axes = tuple(axis for axis in (-3, -2, -1) if block.shape[axis] > 1)
-    if not axes:
-        return np.where(gaps, np.float32(0), block)
-    coarse = halve(block, axes, enough=0)
-    if has_gaps(coarse):
-        coarse = fill(coarse)
-    for axis in reversed(axes):
-        coarse = coarse.repeat(2, axis)
-    return np.where(gaps, coarse[..., : block.shape[-3], : block.shape[-2], : block.shape[-1]], block)
+    """A copy in which values that are not finite continue the nearest that are, or are 0 if none is."""
+    filled = np.array(block, np.float32, order="C")
+    values = filled.reshape(-1)
+    gaps = np.flatnonzero(~np.isfinite(values))
+    _spread(
+        values,
+        filled.shape[-3:],
+        gaps,
+        np.zeros(len(values), bool),
+        np.empty_like(gaps),
+        np.empty(len(gaps), np.float32),
+    )
+    return filled

@@ -166,6 +166,9 @@ def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
     stiffness = None
     for number, (level, family, tile) in enumerate(stages):
         here, end = done[number : number + 2] / done[-1]
+        # Where noise is all that differs and the warps are already precise, a level in between adds nothing.
+        if level and not isinstance(family, Bending) and ensemble.precise():
+            continue
         ensemble.review()
         if number >= len(stages) - polish:
             pattern = yield from part(

@@ -90,4 +90,5 @@ def carried_along(before: Warps, after: Warps, weights: np.ndarray, shape: tuple
     steps -= np.average(steps, 0, weights)
     further = np.tile(np.eye(4), (len(before), 1, 1))
     further[:, :, 3] += under @ np.linalg.solve(np.eye(len(members)) - under[members], steps[members])
+    further[:, :3, 3] /= max(1, np.abs(further[:, :3, 3]).max() / 4)  # the system holds for small errors only
     return Warps(after.matrices @ further)

@@ -119,14 +119,14 @@ class _SerialBlas:
                 self.limit.restore_original_limits()
 
 
-_SERIAL_BLAS = _SerialBlas()
+SERIAL_BLAS = _SerialBlas()
 
 
 def _on_threads(fn: Callable[..., T], calls: list[tuple[Any, ...]], take: Callable[[T], None]) -> Steps[None]:
     """Hand each result to `take`, in order, with few calls ahead of it, so that memory stays bounded."""
     futures = (_pool(os.getpid()).submit(fn, *arguments) for arguments in calls)
     pending: deque[Future[T]] = deque()
-    with _SERIAL_BLAS:
+    with SERIAL_BLAS:
         try:
             for done in range(len(calls)):
                 pending.extend(islice(futures, 2 * THREADS - len(pending)))

@@ -78,7 +78,7 @@ class Pyramid:
         values = sum(len(block.index) for block in blocks) * stack.channels
         first = max(1, sum(4 * values * math.prod(level.shape) > _HELD_BYTES for level in levels))
         # Small levels go many images to a call, so that the time is spent in kernels.
-        number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (16 * BLOCK_PIXELS)))
+        number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (32 * BLOCK_PIXELS)))
         batches = [blocks[a:b] for a, b in pairwise(np.arange(number + 1) * len(blocks) // number)]
         held = yield from hold(stack, partial(reduced, pattern=pattern, levels=levels, first=first), batches)
         return cls(stack, blocks, levels, pattern, first, batches, held)

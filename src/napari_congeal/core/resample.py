@@ -10,7 +10,8 @@ from .simd import load, store, zeros
 
 _PAD = 2
 # The inverse of the cubic B-spline's [1, 4, 1] / 6, cut where it falls under float32's precision.
-PREFILTER = np.sqrt(3) * (np.sqrt(3) - 2) ** np.abs(np.arange(-12, 13))
+_POLE = np.sqrt(3) - 2
+PREFILTER = np.sqrt(3) * _POLE ** np.abs(np.arange(-12, 13))
 PREFILTER /= PREFILTER.sum()
 # The weights of the four nearest samples, a row each, as polynomials in the fractional position.
 _CUBIC = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]], np.float32) / 6
@@ -79,7 +80,7 @@ def _plane(
 
 @jit
 def _sample(
-    source: np.ndarray, matrices: np.ndarray, field: np.ndarray, margins: np.ndarray, polynomials: np.ndarray,
+    source: np.ndarray, gaps: np.ndarray, matrices: np.ndarray, field: np.ndarray, margins: np.ndarray, polynomials: np.ndarray,
     out: np.ndarray, scratch: np.ndarray, weights: np.ndarray, offsets: np.ndarray, columns: np.ndarray,
 ) -> None:  # fmt: skip
     images, channels, depth, height, width = source.shape
@@ -140,6 +141,11 @@ def _sample(
                         before, share = target if plane else outside, weights[0, plane]
                         for j in range(count):
                             target[j] = before[j] + position[j] * share[j]
+                for j in range(count if gaps.size else 0):  # is the nearest pixel a gap?
+                    at = (i * channels + channel) * depth * height * width + offsets[j]
+                    for axis in range(1 if depth == 1 else 0, 3):
+                        at += strides[axis] * (1 + (weights[axis, 2, j] > weights[axis, 1, j]))
+                    target[j] += gaps.flat[np.uint64(at)]
 
 
 @dataclass(frozen=True)
@@ -149,7 +155,7 @@ class Sampler:
     coefficients: np.ndarray  # padded by mirroring
     polynomials: np.ndarray
     margins: np.ndarray  # how far inside the outermost pixel centres an image ends
-    gaps: "Sampler | None" = None
+    gaps: np.ndarray  # padded alike: NaN at a gap and 0 elsewhere; empty if there is none
 
     @classmethod
     def of(
@@ -161,31 +167,32 @@ class Sampler:
         shared gradient instead, and it leaves out the rim, where mirroring would make up values.
         `endless` continues the rim's values outwards, for a specimen on an empty background.
         """
-        gaps = None
+        axes, gaps = (
+            (2, 3, 4) if block.shape[2] > 1 else (3, 4),
+            np.empty((len(block), 0, 0, 0, 0), np.float32),
+        )
         if has_gaps(block):
-            gaps = cls.of((~np.isfinite(block)).astype(np.float32), order=1)
-            block = fill(block)
+            with np.errstate(invalid="ignore"):
+                gaps, block = _padded(block * np.float32(0), axes), fill(block)
         margins = np.array([(0.5 if size > 12 else -0.2) if smooth else -0.5 for size in block.shape[2:]])
         margins -= 100 * endless
-        axes = (2, 3, 4) if block.shape[2] > 1 else (3, 4)
         if order == 3 and not smooth:
-            for axis in axes:
-                block = correlate(block, PREFILTER, axis, pad=_PAD)
+            block = correlate(block, PREFILTER, 4, pad=_PAD)
+            for axis in axes[:-1]:
+                block = _recursive(block, axis)
         else:
             block = _padded(block, axes)
         return cls(block, _CUBIC if order == 3 else _LINEAR, margins, gaps)
 
     def __getitem__(self, index: np.ndarray) -> "Sampler":
-        return Sampler(
-            self.coefficients[index], self.polynomials, self.margins, self.gaps and self.gaps[index]
-        )
+        return Sampler(self.coefficients[index], self.polynomials, self.margins, self.gaps[index])
 
     def __call__(
         self, matrices: np.ndarray, shape: tuple[int, ...], field: np.ndarray | None = None
     ) -> np.ndarray:
         """Sample image i at `matrices[i] @ j + field[i, :, j]` for each index j of an array of `shape`.
 
-        Samples outside the image, or in one of its gaps, are NaN.
+        Samples outside the image, or nearest to one of its gaps, are NaN.
         """
         out = np.empty((*self.coefficients.shape[:2], *shape), np.float32)
         moves = (
@@ -193,11 +200,9 @@ class Sampler:
         )
         scratch = [np.empty(size, np.float32) for size in ((5, _RUN), (3, 4, _RUN), 4 * _RUN)]
         _sample(
-            self.coefficients, np.ascontiguousarray(matrices, np.float32), moves, self.margins, self.polynomials,
+            self.coefficients, self.gaps, np.ascontiguousarray(matrices, np.float32), moves, self.margins, self.polynomials,
             out, scratch[0], scratch[1], np.empty(_RUN, np.int32), scratch[2],
         )  # fmt: skip
-        if self.gaps:
-            out[self.gaps(matrices, shape, field) > 0.25] = np.nan
         return out
 
 
@@ -215,6 +220,40 @@ def _pad(block: np.ndarray, out: np.ndarray) -> None:
                         row[mirror(x - _PAD, width)],
                         row[mirror(width + x, width)],
                     )
+
+
+@jit
+def _down_and_up(source: np.ndarray, out: np.ndarray) -> None:
+    size, pole = source.shape[1], np.float32(_POLE)
+    for o in range(len(source)):
+        rows, last = out[o], out[o, -1]
+        last[:] = 0  # as scratch: the causal sum runs in from far enough outside to have forgotten its start
+        for j in range(-13, size):
+            row, target = source[o, mirror(j, size)], rows[j + _PAD] if j >= 0 else last
+            before = rows[j + _PAD - 1] if j > 0 else last
+            for x in range(len(row)):
+                target[x] = np.float32(6) * row[x] + pole * before[x]
+        end, before = rows[size + _PAD - 1], rows[mirror(size - 2, size) + _PAD]
+        for x in range(len(end)):
+            end[x] = (end[x] + pole * before[x]) * pole / (pole * pole - np.float32(1))
+        for j in range(size + _PAD - 2, _PAD - 1, -1):
+            target, after = rows[j], rows[j + 1]
+            for x in range(len(target)):
+                target[x] = pole * (after[x] - target[x])
+        for j in range(2 * _PAD):
+            outer = j - _PAD if j < _PAD else size + j - _PAD
+            target, row = rows[outer + _PAD], rows[mirror(outer, size) + _PAD]
+            for x in range(len(row)):
+                target[x] = row[x]
+
+
+def _recursive(block: np.ndarray, axis: int) -> np.ndarray:
+    """PREFILTER and padding along an axis that is not the last, where its recursive form vectorises."""
+    shape, outer = list(block.shape), int(np.prod(block.shape[:axis]))
+    shape[axis] += 2 * _PAD
+    out = np.empty(shape, np.float32)
+    _down_and_up(block.reshape(outer, block.shape[axis], -1), out.reshape(outer, shape[axis], -1))
+    return out
 
 
 def _padded(block: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:

@@ -14,7 +14,7 @@ from .fit import Fit
 from .follow import Course
 from .gauss_newton import Report
 from .joint import begin, key_count, refine
-from .parallel import Steps, relay
+from .parallel import SERIAL_BLAS, Steps, relay
 from .pyramid import plan
 from .schedule import Schedule
 from .settings import Settings
@@ -56,6 +56,13 @@ def solve(
     stack: Stack, settings: Settings, reference: Solution | None = None, start: Warps | None = None
 ) -> Generator[Progress, None, Solution]:
     """Align a stack jointly, or to an earlier `reference`. `start` gives linear warps to go on from."""
+    with SERIAL_BLAS:  # or its idle threads would spin on the cores between one small product and the next
+        return (yield from _solve(stack, settings, reference, start))
+
+
+def _solve(
+    stack: Stack, settings: Settings, reference: Solution | None, start: Warps | None
+) -> Generator[Progress, None, Solution]:
     spacing, stage = np.ones(3), _Stages()
     if settings.spacing:
         spacing[-stack.ndim :] = np.array(settings.spacing) / min(settings.spacing)
