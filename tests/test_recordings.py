@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage as ndi
 from yardstick.cases import FAULTS, faulty, scene, simulate
-from yardstick.scores import spread
+from yardstick.scores import spread, strays
 from yardstick.tools import mapper_of
 
 import napari_congeal as nc
@@ -27,9 +27,7 @@ def error(case, result):
 
 
 def errors(case, result):
-    """Each image's own error, in pixels."""
-    mapped = mapper_of(result)(case.landmarks)
-    return np.sqrt(((mapped - np.median(mapped, 0)) ** 2).sum(-1).mean(-1))
+    return strays(mapper_of(result)(case.landmarks))
 
 
 def shifts(result):

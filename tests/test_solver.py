@@ -99,7 +99,8 @@ def test_the_number_of_threads_does_not_matter():
     script = (
         "import hashlib, napari_congeal as nc; from napari_congeal import datasets;"
         "r = nc.align(datasets.drifting_micrograph(40, 128).data, 'affine');"
-        "print(hashlib.sha1(r.aligned.tobytes() + r.transforms.matrices.tobytes() + r.entropy.tobytes()).hexdigest())"
+        "outputs = r.aligned, r.transforms.matrices, r.entropy;"
+        "print([hashlib.sha1(each.tobytes()).hexdigest() for each in outputs])"
     )
     outputs = [
         subprocess.check_output(
@@ -163,7 +164,7 @@ def test_the_step_solves_the_full_sparse_system(alpha):
     data = sparse.hstack([jacobian, -member, -identity])
     prior = sparse.hstack([sparse.csr_array((size**2, 6 + len(trust))), identity])
     damping = np.r_[
-        np.full(6, 1 / 16), trust * side**2 * (1 - offset) / max(offset, 1e-12), np.zeros(size**2)
+        np.full(6, 1 / side**2), trust * side**2 * (1 - offset) / max(offset, 1e-12), np.zeros(size**2)
     ]
     system = data.T @ weight @ data + alpha * prior.T @ weight @ prior + sparse.diags_array(damping)
     solved = spsolve(system.tocsc(), alpha * prior.T @ weight @ target - data.T @ weight @ image)

@@ -19,7 +19,7 @@ _TENSION = 2  # strain costs as much as bending does over this fraction of the i
 
 
 def knot_grids(shape: tuple[int, ...], spacing: np.ndarray, lattice: Grid) -> list[Grid]:
-    """Control points over a lattice: 4, 8 and 16 cells along an image's long side, at least 6 pixels apart."""
+    """Control points over a lattice: 4, 8 and 16 cells along an image, at least 6 pixels apart."""
     size, extent = np.array(shape), np.array(lattice.shape) * lattice.step
     grids: list[Grid] = []
     for cells in (4, 8, 16):
@@ -114,7 +114,7 @@ class Bending:
     @cached_property
     def _energy(self) -> sparse.csr_array:
         """R, for which cᵀ R c is the bending energy, from second differences of the control points."""
-        cell = self.knots.step * self.spacing
+        cell = self.spacing * self.knots.step
         terms = []
         for a, b in product(self._axes, repeat=2):
             steps = [
@@ -140,18 +140,14 @@ class Bending:
     @cached_property
     def _band(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which sums of `step` lie in the lower band, where in it they go, and R in the same storage."""
-        offsets = np.ix_(*(np.arange(-3, 4) if n > 1 else [0] for n in self.knots.shape))
-        at = [
-            np.arange(n).reshape([-1 if k == 2 * a else 1 for k in range(6)])
-            for a, n in enumerate(self.knots.shape)
-        ]
-        to = [
-            i + o.reshape([-1 if k == 2 * a + 1 else 1 for k in range(6)])
-            for a, (i, o) in enumerate(zip(at, offsets, strict=True))
-        ]
+        at, to = [], []  # a knot and a near one, on the axes (z, dz, y, dy, x, dx)
+        for axis, count in enumerate(self.knots.shape):
+            later = [1] * (4 - 2 * axis)
+            at.append(np.arange(count).reshape(-1, 1, *later))
+            to.append(at[-1] + (np.arange(7) if count > 1 else np.array([3])).reshape(-1, *later))
         padded = np.pad(self._numbers, [(0, 0), *[(3, 3)] * 3], constant_values=-1)
         columns, rows = np.broadcast_arrays(
-            self._numbers[:, None, *at], padded[None, :, *(i + 3 for i in to)]
+            self._numbers[:, None, at[0], at[1], at[2]], padded[None, :, to[0], to[1], to[2]]
         )
         taken, size = np.flatnonzero(rows >= columns), self._numbers.size
         rows, columns = rows.ravel()[taken], columns.ravel()[taken]
@@ -201,7 +197,7 @@ class Bending:
             )
             after = now + solved[:, 0]
             evidence[i] = len(order) - held - len(axes), after @ (self._energy @ after)
-            # The variance of a tile's shift, averaged with its information as the weight, is that count over it.
+            # That count over the total information is the variance of a shift, where there is information.
             error[i] = np.sqrt(len(axes) * max(len(order) - held, 1) / (np.trace(tensor[i]).sum() + 1e-9))
         change /= np.maximum(1, np.linalg.norm(change, axis=1, keepdims=True) / (cell / 4))
         spline = _unfolded(warps.spline.coefficients, Spline(warps.spline.coefficients + change, self.knots))

@@ -95,7 +95,7 @@ def _frame(images: np.ndarray, noise: float) -> np.ndarray | None:
         blur((slopes**2).sum(0).mean(0), 1.5) - (blur((slopes * mean).sum(0), 1.5) ** 2).mean(0) / steady
     )
     curvature = blur(
-        sum(correlate(mean[:, 0], _SLOPE, axis) ** 2 for axis in (-2, -1)).sum(0), 1.5
+        np.sum([correlate(mean[:, 0], _SLOPE, axis) ** 2 for axis in (-2, -1)], (0, 1)), 1.5
     ) + np.float32(1e-20)
     floor = 0.16 * noise + 1e-5 * steady
     textured = steady + changing > 3 * floor
@@ -132,7 +132,8 @@ class _Glimpse(NamedTuple):
 def _glimpse(blocks: list[Block], pattern: np.ndarray | None, levels: list[Grid], small: int) -> _Glimpse:
     total = np.zeros((blocks[0].layout.inner[1], *levels[0].shape), np.float32)
     seen: np.ndarray | int = 0
-    rows, detail = [], []
+    rows: list[tuple[np.ndarray, ...]] = []
+    detail: list[np.ndarray] = []
     for number, block in enumerate(blocks):
         pixels = read(block, pattern)
         flat = pixels.reshape(*pixels.shape[:2], -1)

@@ -28,9 +28,9 @@ def _response(taps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
 def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndarray, float, float]:
     """The in-plane filter that gives the most informative gradient G of a noisy mean (Z, Y, X).
 
-    `single` is an image's variance over the share of aliasing that does not average out, squared, and `noise` the mean's variance.
-    Also returned: the scale that makes Σ G² equal Σ G · (the true
-    gradient), so that steps have the right length, and the noise power that G meets, per unit variance.
+    `noise` is the mean's variance. `single` is an image's, raised as far as aliasing averages out. Also
+    returned: the scale that makes Σ G² equal Σ G · (the true gradient), so that steps have the right
+    length, and the noise power that G meets, per unit of variance.
     """
     height, width = (min(_PATCH, size) for size in mean.shape[1:])
     patches = mean[:, : mean.shape[1] // height * height, : mean.shape[2] // width * width]
@@ -99,7 +99,7 @@ class Consensus:
         middles = np.ix_(
             *(np.minimum(np.arange(0, n, t) + t // 2, n - 1) for n, t in zip(grid.shape, box, strict=True))
         )
-        counts = np.ascontiguousarray(count[:, *middles].reshape(len(count), -1))
+        counts = np.ascontiguousarray(count[:, middles[0], middles[1], middles[2]].reshape(len(count), -1))
         filled, colour = fill(mean) if has_gaps(mean) else mean, np.ones(len(mean))
         filters = []
         for c, image in enumerate(filled):

@@ -3,6 +3,7 @@
 import math
 import threading
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ _LOCKS = [threading.Lock() for _ in range(8)]
 
 
 @jit
-def _place(value: float, first: float, width: float, bins: int) -> float:
+def _place(value: float, first: float, width: float, bins: int) -> Any:
     """A value's position among the bins. A NaN is placed where it touches none."""
     inside = min(max((value - first) / width, np.float32(0)), np.float32(bins - 1))
     return inside if value == value else np.float32(-2)
@@ -34,18 +35,18 @@ def _bin(
 
 
 @jit
-def _share(place: float, centre: int) -> float:
+def _share(place: float, centre: int) -> Any:
     return max(np.float32(1) - abs(place - np.float32(centre)), np.float32(0))
 
 
 @jit
 def _add(
-    table: np.ndarray, images: np.ndarray, weights: np.ndarray, first: float, width: float, begin: int, end: int,
-    value: np.ndarray, place: np.ndarray,
+    table: np.ndarray, images: np.ndarray, weights: np.ndarray, first: float, width: float, begin: int,
+    end: int, value: np.ndarray, place: np.ndarray,
 ) -> None:  # fmt: skip
-    channels, tiles, bins = table.shape[:3]
-    for each in range(begin, end):
-        channel, tile = each // tiles, each % tiles
+    tiles, bins = table.shape[1:3]
+    for row in range(begin, end):
+        channel, tile = row // tiles, row % tiles
         for i in range(len(images)):
             values = images[i, channel, tile * _TILE : (tile + 1) * _TILE]
             _bin(values, first, width, bins, value, place)
@@ -206,7 +207,7 @@ class Density:
                 _add(self.table, flat, scaled, *self._scale, begin, end, *scratch)
 
     def shift(self, images: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each value t less its mean-shift point m, and each image's mean of −log p on a sample of its pixels.
+        """Each value t less its mean-shift point m, and each image's mean of −log p on a sample.
 
         The density holds the images with `weights`. Each is made up to a full weight at its own value, so
         that a value far from all others is pulled nowhere.
@@ -232,7 +233,7 @@ class Density:
         return out
 
     def centre(self) -> tuple[np.ndarray, np.ndarray]:
-        """The weight of the images that saw each pixel, and their typical value or NaN, each (C, *grid.shape).
+        """The weight of the images that saw each pixel, and their typical value or NaN: (C, Z, Y, X).
 
         The typical value is the mean, but for values a few kernel widths from the bulk, which hardly count.
         """

@@ -20,12 +20,13 @@ def tile_side(pixels: Grid) -> int:
 
 
 def descend(
-    images: np.ndarray, fit: Fit, *, pixels: Grid, consensus: Consensus, family: Family | None, use: np.ndarray,
-    endless: bool, settled: float,
+    images: np.ndarray, fit: Fit, *, pixels: Grid, consensus: Consensus, family: Family | None,
+    use: np.ndarray, endless: bool, settled: float,
 ) -> tuple[Fit, Report]:  # fmt: skip
     """Step each image until its own step is under `settled` pixels."""
     sampler, rows = Sampler.of(images, smooth=True, endless=endless), np.arange(len(fit))
-    fits, reports, order = [], [], []
+    fits: list[Fit] = []
+    reports, order = [], []
     for remaining in range(7, -1, -1):
         fit, report = step(fit.patterns(sampler, consensus.grid, pixels), fit, consensus, family, use)
         again = (report.moved > np.maximum(settled, 2 * report.error)) & (remaining > 0)

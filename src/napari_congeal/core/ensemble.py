@@ -27,14 +27,36 @@ from .warps import Warps
 _TABLE_BYTES = 2**25
 
 
-def lattice(warps: Warps, pixels: Grid, used: np.ndarray) -> Grid:
-    """A grid with a level's step that holds whatever two or more of the images cover."""
-    middle = pixels.corners().mean(0)
-    centres = np.sort((np.linalg.inv(warps.matrices[used]) @ middle - middle)[:, :3] / pixels.step, 0)
-    low, high = np.sort(np.rint(centres[[min(1, len(centres) - 1), max(-2, -len(centres))]]), 0).astype(int)
-    return Grid(
-        tuple((pixels.shape + high - low).tolist()), tuple(pixels.origin + low * pixels.step), pixels.step
-    )
+def lattice(warps: Warps, pixels: Grid, spare: int = 1) -> Grid:
+    """A grid with a level's step that holds the images, but for the `spare` outermost on each side."""
+    middle, spare = pixels.corners().mean(0), min(spare, (len(warps) - 1) // 2)
+    centres = np.sort((np.linalg.inv(warps.matrices) @ middle - middle)[:, :3] / pixels.step, 0)
+    low, high = np.rint(centres[[spare, -1 - spare]]).astype(int)
+    shape, origin = pixels.shape + high - low, pixels.origin + low * pixels.step
+    return Grid(tuple(shape.tolist()), tuple(origin), pixels.step)
+
+
+def _balanced(before: Fit, after: Fit, misfit: np.ndarray, trusted: np.ndarray, use: np.ndarray) -> Fit:
+    """Hold the common gain and background, which the data leave free, and weigh the images anew."""
+    change = after.gain / before.gain
+    gain = after.gain / np.median(change[trusted], 0)
+    typical = np.median(gain[trusted], 0)
+    gain = gain.clip(typical / 50, typical * 50)  # a blank image's would fall without end
+    drift = np.average((after.background - before.background) / gain[..., None, None], 0, trusted)
+    # Weights by inverse variance give the cleanest mean, and keep an image's own noise out of its gain.
+    # They keep near to what the gains explain, or a few images that happen to agree would take over.
+    misfit, bright = misfit / (change**2).mean(1), np.average((gain / typical) ** 2, 1, use)
+    weight = (np.median(misfit[trusted]) / misfit).clip(np.minimum(bright, 1) / 2, np.maximum(bright, 1))
+    weight = trusted * np.minimum(weight / np.quantile(weight[trusted], 0.85), 1)
+    return Fit(after.warps, gain, after.background - drift * gain[..., None, None], weight)
+
+
+def _some(fit: Fit, count: int) -> Fit:
+    """The fit with only `count` of its weights left, spread evenly."""
+    rows, weight = np.flatnonzero(fit.weight), fit.weight.copy()
+    # Multiples of the golden ratio fall into step with no period that the stack may have.
+    weight[rows[np.argsort(np.arange(len(rows)) * (math.sqrt(5) - 1) / 2 % 1)[count:]]] = 0
+    return replace(fit, weight=weight)
 
 
 def _gather(images: np.ndarray, fit: Fit, *, pixels: Grid, endless: bool, total: Density) -> None:
@@ -65,9 +87,7 @@ class Ensemble:
     sweeps: list[Sweep] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.variance = np.full(
-            len(self.camera.use), 0.25**2
-        )  # σ is annealed from wide, as the residuals fall
+        self.variance = np.full(len(self.camera.use), 0.25**2)  # σ is annealed from wide
         self.fit = replace(self.fit, weight=self.trusted.astype(float))
 
     @property
@@ -95,41 +115,26 @@ class Ensemble:
             weight = np.where(self.trusted, self.fit.weight, np.median(self.fit.weight[self.trusted]))
             self.trusted, self.fit = used, replace(self.fit, weight=weight * used)
 
-    def _members(self) -> np.ndarray:
-        """The weights of as many images as a clean density needs, spread evenly, and 0 for the rest."""
-        last = self.reports[min(self.reports)] if self.reports else None
-        # The noisier or more varied the images, the more it takes. Half a level finer, the match is worse.
-        match = max(np.median(last.match[self.trusted]), 0.1) if last else 0.9
-        noise = (1 / match**2 - 1) * 2 ** max(min(self.reports, default=0) - self.level, 0)
-        fields = math.prod(lattice(self.fit.warps, self.pixels, self.trusted).shape) / math.prod(
-            self.pixels.shape
-        )
-        wanted = min(
-            round(max(100 * noise, np.clip(2**22 / math.prod(self.pixels.shape), 5, 64)) * fields),
-            MOST_IMAGES,
-        )
-        rows = np.flatnonzero(self.fit.weight)
-        # Multiples of the golden ratio fall into step with no period that the stack may have.
-        chosen = rows[np.argsort(np.arange(len(rows)) * (math.sqrt(5) - 1) / 2 % 1, kind="stable")[:wanted]]
-        weights = np.zeros(len(self.fit))
-        weights[chosen] = self.fit.weight[chosen]
-        return weights
-
-    def _density(self, fit: Fit, breadth: float, endless: bool) -> Steps[Density]:
-        grid, use = lattice(fit.warps, self.pixels, self.trusted), self.camera.use
+    def _density(self, breadth: float, endless: bool) -> Steps[tuple[Density, Fit]]:
+        """The density, with a kernel `breadth` times the residual's spread, and the fit that it holds."""
+        grid, use = lattice(self.fit.warps[self.trusted], self.pixels), self.camera.use
+        level, area = min(self.reports, default=self.level), math.prod(self.pixels.shape)
+        last = self.reports[level][self.trusted] if self.reports else None
+        # It takes as many images as make it clean: more if they are noisy, varied or spread out, or cheap.
+        noise = 1 / max(np.median(last.match), 0.1) ** 2 - 1 if last else 0
+        wanted = max(100 * noise * 2 ** max(level - self.level, 0), np.clip(2**22 / area, 5, 64))
+        fit = _some(self.fit, min(round(wanted * math.prod(grid.shape) / area), MOST_IMAGES))
         # Many bins are of use only to tell apart what some images hold and others do not.
-        rejected = np.mean(self.reports[min(self.reports)].rejected[self.trusted]) if self.reports else 1
-        room = _TABLE_BYTES // (8 * len(use) * math.prod(grid.shape))
-        most = int(np.clip(room, 5, 12)) if rejected > 0.002 or breadth < 2 else 3
-        density = Density.around(
-            grid, len(use), breadth * math.sqrt(np.average(self.variance, weights=use)), most
+        plain = last and last.rejected.mean() < 0.002 and breadth > 1
+        most = 3 if plain else int(np.clip(_TABLE_BYTES / (8 * len(use) * math.prod(grid.shape)), 5, 12))
+        sigma = breadth * math.sqrt(np.average(self.variance, weights=use))
+        density, call = (
+            Density.around(grid, len(use), sigma, most),
+            partial(_gather, pixels=self.pixels, endless=endless),
         )
-        call = partial(_gather, pixels=self.pixels, endless=endless)
-        yield from relay(
-            self.pyramid.map(self.level, call, fit, where=fit.weight > 0, total=density),
-            lambda done: done / 2,
-        )
-        return density
+        steps = self.pyramid.map(self.level, call, fit, where=fit.weight > 0, total=density)
+        yield from relay(steps, lambda done: done / 2)
+        return density, fit
 
     def _map(self, fn: Callable[..., Any], fit: Fit, **shared: Any) -> Steps[tuple[Fit, list[Any]]]:
         call = partial(fn, pixels=self.pixels, use=self.camera.use, **shared)
@@ -144,8 +149,7 @@ class Ensemble:
 
     def search(self, family: Linear, size: float) -> Steps[float]:
         """One sweep of the coordinate search, with steps of `size` samples. Returns the share that moved."""
-        fit = replace(self.fit, weight=self._members())
-        density = yield from self._density(fit, 1.0, endless=False)
+        density, fit = yield from self._density(1.0, endless=False)
         fit, surprises = yield from self._map(
             search, fit, density=density, family=family, size=size * max(self.pixels.step[1:])
         )
@@ -157,46 +161,25 @@ class Ensemble:
 
     def gauss_newton(self, family: Family | None, tile: int | None = None, move: bool = True) -> Steps[None]:
         """One Gauss-Newton sweep. Unless a family is to `move` them, only gains and backgrounds change."""
+        camera, trusted = self.camera, self.trusted
         # A kernel a few times the residual's spread is as efficient as least squares on Gaussian noise.
-        fit = replace(self.fit, weight=self._members())
-        members = fit.weight
-        density, camera = (yield from self._density(fit, 3.0, self.camera.endless)), self.camera
-        noise = camera.noise_at(self.pixels) * camera.span**2
-        self.consensus = Consensus.of(
-            density,
-            self.variance,
-            noise,
-            tile or tile_side(self.pixels),
-            camera.stripes,
-            self._aliasing(),
-        )
+        density, held = yield from self._density(3.0, camera.endless)
+        noise, tile = camera.noise_at(self.pixels) * camera.span**2, tile or tile_side(self.pixels)
+        self.consensus = Consensus.of(density, self.variance, noise, tile, camera.stripes, self._aliasing())
         settled = 0.4 * max(self.pixels.step[1:]) if move else np.inf
         fit, reports = yield from self._map(
-            descend, fit, consensus=self.consensus, family=family, endless=camera.endless, settled=settled
+            descend, held, consensus=self.consensus, family=family, endless=camera.endless, settled=settled
         )
-        report, trusted, warps = Report.join(reports), self.trusted, self.fit.warps
-        report.moved[:] *= move
-        self.reports[self.level], self.variance = report, np.median(report.variance[trusted], 0)
+        report, warps, moved = Report.join(reports), held.warps, np.zeros(len(fit))
         if family and move:
-            carried = carried_along(warps, fit.warps, members, self.pyramid.stack.shape)
-            report.moved[:] += np.linalg.norm((carried.matrices - fit.warps.matrices)[:, :3, 3], axis=1)
-            warps = family.centred(carried, trusted)
+            warps = carried_along(warps, fit.warps, held.weight, self.pyramid.stack.shape)
+            moved = report.moved + np.linalg.norm((warps.matrices - fit.warps.matrices)[:, :3, 3], axis=1)
+            warps = family.centred(warps, trusted)
             shift, surprise = report.shift[trusted].mean(), report.surprise[trusted].mean()
             self.sweeps.append(Sweep("gauss-newton", self.level, density.sigma, shift, surprise, warps))
-        # Hold the common gain and background, which the data leave free, and keep a lost image's within bounds.
-        change = fit.gain / self.fit.gain
-        gain = fit.gain / np.median(change[trusted], 0)
-        gain = np.clip(gain, *np.outer([1 / 50, 50], np.median(gain[trusted], 0)))
-        drift = np.average((fit.background - self.fit.background) / gain[..., None, None], 0, trusted)
-        # Weights by inverse variance give the cleanest mean, and keep an image's own noise out of its gain.
-        # They keep near to what the gains explain, or a few images that happen to agree would take over.
-        misfit = report.misfit / (change**2).mean(1)
-        bright = (gain / np.median(gain[trusted], 0)) ** 2 @ camera.use / camera.use.sum()
-        weight = trusted * np.clip(
-            np.median(misfit[trusted]) / misfit, np.minimum(bright, 1) / 2, np.maximum(bright, 1)
-        )
-        weight = np.minimum(weight / np.quantile(weight[trusted], 0.85), 1)
-        self.fit = Fit(warps, gain, fit.background - drift * gain[..., None, None], weight)
+        self.reports[self.level] = replace(report, moved=moved)
+        self.variance = np.median(report.variance[trusted], 0)
+        self.fit = _balanced(held, replace(fit, warps=warps), report.misfit, trusted, camera.use)
 
     def expose(self) -> Steps[None]:
         """Fit the gains and backgrounds, with the warps held."""

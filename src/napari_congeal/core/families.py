@@ -71,7 +71,7 @@ def logm(matrices: np.ndarray) -> np.ndarray:
 
 @jit
 def _assemble(tensor: np.ndarray, jacobian: np.ndarray, out: np.ndarray) -> None:
-    """out = Σ_tiles Jᵀ tensor J."""
+    """out += Σ_tiles Jᵀ tensor J."""
     for i in range(len(tensor)):
         for t in range(len(jacobian)):
             s, j = tensor[i, t], jacobian[t]
@@ -113,7 +113,7 @@ class Linear:
         """The warps after going `amounts` (..., P) along the generators."""
         matrices = warps.matrices @ expm((amounts @ self.generators.reshape(-1, 16)).reshape(-1, 4, 4))
         # An image that matches nothing is pushed about at random. This only keeps its numbers finite.
-        sound = (np.abs(matrices[:, :3, :3]).max((1, 2)) < 100) & (np.linalg.det(matrices) > 1e-3)
+        sound = (np.abs(matrices[:, :3, :3]).max((1, 2)) < 10) & (np.linalg.det(matrices) > 0.01)
         return Warps(np.where(sound[:, None, None], matrices, warps.matrices), warps.spline)
 
     @lru_cache(8)  # noqa: B019 - the family is a few small matrices
@@ -125,14 +125,11 @@ class Linear:
 
     def step(self, warps: Warps, tensor: np.ndarray, force: np.ndarray, tiles: Grid) -> Step:
         jacobian = self.jacobian(tiles)
-        flat, hessian = (
-            jacobian.reshape(-1, len(self.generators)),
-            np.zeros((len(warps), *jacobian.shape[2:] * 2)),
-        )
-        _assemble(tensor, jacobian, hessian)
+        flat, count = jacobian.reshape(-1, len(self.generators)), len(self.generators)
         # Damping keeps an image with no texture still. It does not change where the steps come to rest.
-        reach = 2 * max(tiles.step) / 8
-        covariance = np.linalg.inv(hessian + np.eye(flat.shape[1]) / (4 * max(reach, 1)) ** 2)
+        hessian = np.tile(np.eye(count) / max(*tiles.step, 4) ** 2, (len(warps), 1, 1))
+        _assemble(tensor, jacobian, hessian)
+        covariance = np.linalg.inv(hessian)
         amounts = (covariance @ (force.reshape(len(warps), -1) @ flat)[..., None])[..., 0]
         longest = min(max(tiles.step), max(np.multiply(tiles.shape, tiles.step)) / 10)
         amounts /= np.maximum(1, np.linalg.norm(amounts, axis=1, keepdims=True) / longest)
@@ -145,7 +142,7 @@ class Linear:
         pose = np.eye(4)
         for _ in range(30):
             drift = np.average(logm(warps.matrices @ np.linalg.inv(pose)), 0, weights)
-            pose = expm(drift) @ pose
+            pose = expm(drift / max(1, 2 * np.abs(drift[:3, :3]).max())) @ pose
             if np.abs(drift).max() < 1e-7:
                 break
         return pose

@@ -80,7 +80,7 @@ def _correlate(
 
 
 def readable(block: np.ndarray) -> np.ndarray:
-    """A read-only float32 view or copy, so that one compiled kernel serves input that is and is not writable."""
+    """A read-only float32 view or copy, so that one compiled kernel serves writable input too."""
     view = np.ascontiguousarray(block, np.float32).view()
     view.flags.writeable = False
     return view

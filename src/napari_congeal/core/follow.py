@@ -43,7 +43,7 @@ class Course:
         pattern: np.ndarray | None,
         last: Consensus | None = None,
     ) -> "Course":
-        """Coarse levels are made from the reference's mean. `last` is the finest consensus, if it is at hand."""
+        """Each level is made from the reference's mean, but for the `last` consensus if that is at hand."""
         grids = [reference.lattice.binned(tuple(map(int, level.step))) for level in schedule.levels]
         means = reduce(reference.mean[None], grids)
         shape, grid = schedule.levels[schedule.located].shape, grids[schedule.located]

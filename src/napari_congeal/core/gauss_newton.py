@@ -56,7 +56,7 @@ class Exposure(NamedTuple):
 
 @lru_cache(8)
 def _quadratics(tiles: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A basis of quadratic forms (n, 16), their values on the tiles (tiles, n), and those values' products."""
+    """A basis of quadratic forms (n, 16), their values on the tiles, and the products of those."""
     extent = np.array(tiles.shape) * tiles.step
     unit = np.linalg.inv(Grid(tiles.shape, tuple(tiles.origin + extent / 2), tuple(extent / 2)).matrix)
     axes = [*np.flatnonzero(np.array(tiles.shape) > 2), 3]
@@ -120,10 +120,18 @@ def step(
         moved = np.sqrt(np.einsum("kta,kta,kt->k", shifts, shifts, information).clip(0) / total)
 
     match = (s.both @ use / np.sqrt((s.mine @ use) * (s.others @ use) + 1e-12)).clip(-1, 1)
-    pixels = s.pixels @ use + 1e-9
     report = Report(
-        moved, error, excess, match, np.arctanh(0.999 * match) * np.sqrt(s.samples @ use), s.variance,
-        (s.variance / (1 - s.share * fit.weight[:, None]) ** 2) @ use, s.rejected @ use, s.ss @ use / pixels, surprise, evidence,
-    )  # fmt: skip
+        moved=moved,
+        error=error,
+        excess=excess,
+        match=match,
+        score=np.arctanh(0.999 * match) * np.sqrt(s.samples @ use),
+        variance=s.variance,
+        misfit=(s.variance / (1 - s.share * fit.weight[:, None]) ** 2) @ use,
+        rejected=s.rejected @ use,
+        shift=s.ss @ use / (s.pixels @ use + 1e-9),
+        surprise=surprise,
+        evidence=evidence,
+    )
     background = fit.background + fit.gain[..., None, None] * light.form
     return replace(fit, warps=warps, gain=fit.gain * light.gain, background=background), report

@@ -51,7 +51,7 @@ def _locate(
     if evolving:  # on coarse levels, distant images would find chance likenesses and drift towards them
         level = max(level - 2, 0)
     elif schedule.settings.transform != "translation":
-        matrices, scores = yield from turn(images, matrices, scores, pixels.step * schedule.spacing)
+        matrices, scores = yield from turn(images, matrices, scores, schedule.spacing * pixels.step)
     warps = Warps(pixels.matrix @ matrices @ np.linalg.inv(pixels.matrix))
     return (
         replace(schedule, located=level, ordered=ordered, anchor=warps if evolving else None),
@@ -104,7 +104,7 @@ def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
 def begin(
     stack: Stack, schedule: Schedule, camera: Camera, start: Warps | None
 ) -> Steps[tuple[Schedule, Ensemble]]:
-    """The coarse alignment. What seems to be the camera's frame is left out, if the rest then moves as one."""
+    """The coarse alignment, without what seems to be the camera's frame if the rest then moves as one."""
     if camera.frame is not None:
         pattern = (
             np.zeros((stack.channels, *stack.shape), np.float32) if camera.pattern is None else camera.pattern
@@ -147,49 +147,40 @@ def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
         yield from ensemble.gauss_newton(schedule.family, move=False)
 
 
+def _polish(ensemble: Ensemble) -> Steps[None]:
+    """Correct the camera's pattern by what the aligned images leave over."""
+    pyramid, camera = ensemble.pyramid, ensemble.camera
+    noise = camera.noise * camera.span**2
+    pattern = yield from refined(pyramid, ensemble.fit, ensemble.consensus, camera.spectra, noise)
+    ensemble.pyramid = replace(pyramid, pattern=pattern)
+
+
 def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
     """Take a coarse alignment to the finest level. Returns the B-spline's stiffness, if there is one."""
     if schedule.settings.stages == "search":
         yield from _search_alone(ensemble, schedule)
         return None
-    stages = schedule.stages(
-        lattice(ensemble.fit.warps, schedule.levels[0], ensemble.trusted), schedule.settings.stiffness
-    )[1:]
+    warps = ensemble.fit.warps[ensemble.trusted]
+    covered = lattice(warps, schedule.levels[0], spare=1 + len(warps) // 25)
+    stages = schedule.stages(covered, schedule.settings.stiffness)[1:]
     # The camera's pattern is the clearer the better the images are aligned, and the other way round.
     # It takes a pixel or so of motion to tell the two apart.
-    polish = 3 * bool(
-        ensemble.camera.spectra
-        and np.linalg.norm(ensemble.fit.warps.matrices[ensemble.trusted, :3, 3].std(0)) > 1
-    )
+    polish = 3 * bool(ensemble.camera.spectra and np.linalg.norm(warps.matrices[:, :3, 3].std(0)) > 1)
     stages += (stages or schedule.linear)[-1:] * polish
     done = np.cumsum([0.0] + [math.prod(schedule.levels[stage.level].shape) for stage in stages])
     stiffness = None
     for number, (level, family, tile) in enumerate(stages):
         here, end = done[number : number + 2] / done[-1]
-        # Where noise is all that differs and the warps are already precise, a level in between adds nothing.
         if level and not isinstance(family, Bending) and ensemble.precise():
             continue
         ensemble.review()
         if number >= len(stages) - polish:
-            pattern = yield from part(
-                here,
-                here,
-                refined(
-                    ensemble.pyramid,
-                    ensemble.fit,
-                    ensemble.consensus,
-                    ensemble.camera.spectra,
-                    ensemble.camera.noise * ensemble.camera.span**2,
-                ),
-            )
-            ensemble.pyramid = replace(ensemble.pyramid, pattern=pattern)
+            yield from part(here, here, _polish(ensemble))
         ensemble.go_to(level)
         if isinstance(family, Bending):
             ensemble.fit = replace(ensemble.fit, warps=family.adopt(ensemble.fit.warps))
-            family = replace(
-                family,
-                stiffness=family.stiffness if family.chosen else min(stiffness or family.stiffness, 1e4),
-            )
+            if stiffness and not family.chosen:  # not so stiff that finer knots get no hearing
+                family = replace(family, stiffness=min(stiffness, 1e4))
         family = yield from part(here, end, ensemble.converge(family, 6 if level else 4, tile))
         stiffness = family.stiffness if isinstance(family, Bending) else None
     if schedule.ordered and stiffness is None:

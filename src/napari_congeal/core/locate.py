@@ -241,9 +241,7 @@ def turn(
         np.arange(1, 48) * np.pi / 24,
     )
     turns = np.tile(np.eye(4), (len(angles), 1, 1))
-    turns[:, 1:3, 1:3] = np.moveaxis(
-        [[np.cos(angles), -np.sin(angles)], [np.sin(angles), np.cos(angles)]], -1, 0
-    )
+    turns[:, 1:3, 1:3] = np.transpose([[np.cos(angles), np.sin(angles)], [-np.sin(angles), np.cos(angles)]])
     turns = np.linalg.inv(centred) @ turns @ centred
     matrices, scores, misses = matrices.copy(), scores.copy(), 0
     for i in sorted(np.setdiff1d(poor, good), key=lambda i: scores[i]):

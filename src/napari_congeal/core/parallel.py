@@ -66,7 +66,7 @@ def run(
 
 
 def each(fn: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """A short map on this machine's cores. On one of the pool's own threads, waiting for it could never end."""
+    """A short map on this machine's cores. A thread of the pool must not wait for the pool."""
     inside = threading.current_thread().name.startswith("congeal")
     return list(map(fn, items) if inside or len(items) < 2 else _pool(os.getpid()).map(fn, items))
 

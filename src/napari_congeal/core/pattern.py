@@ -108,11 +108,11 @@ def refined(
     spectra: dict[tuple[int, int], Spectrum],
     noise: np.ndarray,
 ) -> Steps[np.ndarray]:
-    """The pyramid's pattern, corrected by the mean residual that the aligned images leave in the camera's frame."""
+    """The pyramid's pattern, corrected by the aligned images' mean residual in the camera's frame."""
     assert pyramid.pattern is not None
     scene = fill(consensus.mean[None])
     for axis in np.flatnonzero(np.array(scene.shape[2:]) > 1):
-        scene = correlate(scene, PREFILTER, axis + 2)  # undoes the smoothing of the fit's sampler
+        scene = correlate(scene, PREFILTER, int(axis) + 2)  # undoes the smoothing of the fit's sampler
     # That filter rings at the edges of what was seen.
     scene[0][~ndimage.minimum_filter(np.isfinite(consensus.mean), (1, 1, 7, 7), mode="constant")] = np.nan
     call = partial(_residuals, pattern=pyramid.pattern, scene=scene, consensus=consensus, noise=noise)
@@ -132,7 +132,7 @@ def refined(
         for axis, k in ((1, fft.fftfreq(height)), (2, fft.rfftfreq(width)))
     )
     for (c, z), spectrum in spectra.items():
-        # The consensus has taken up this part of what the pattern still lacks, and hides it from the residual.
+        # The consensus has taken up this part of what the pattern lacks, and so hides it.
         gain = used.gain[:, c]
         hidden = np.abs(down.T * gain @ across) ** 2 / (len(used) * (gain @ gain))
         power, shown = spectrum.power(hidden.shape), 1 - hidden

@@ -80,8 +80,9 @@ def _plane(
 
 @jit
 def _sample(
-    source: np.ndarray, gaps: np.ndarray, matrices: np.ndarray, field: np.ndarray, margins: np.ndarray, polynomials: np.ndarray,
-    out: np.ndarray, scratch: np.ndarray, weights: np.ndarray, offsets: np.ndarray, columns: np.ndarray,
+    source: np.ndarray, gaps: np.ndarray, matrices: np.ndarray, field: np.ndarray, margins: np.ndarray,
+    polynomials: np.ndarray, out: np.ndarray, scratch: np.ndarray, weights: np.ndarray, offsets: np.ndarray,
+    columns: np.ndarray,
 ) -> None:  # fmt: skip
     images, channels, depth, height, width = source.shape
     total = out.shape[2] * out.shape[3] * out.shape[4]
@@ -200,8 +201,8 @@ class Sampler:
         )
         scratch = [np.empty(size, np.float32) for size in ((5, _RUN), (3, 4, _RUN), 4 * _RUN)]
         _sample(
-            self.coefficients, self.gaps, np.ascontiguousarray(matrices, np.float32), moves, self.margins, self.polynomials,
-            out, scratch[0], scratch[1], np.empty(_RUN, np.int32), scratch[2],
+            self.coefficients, self.gaps, np.ascontiguousarray(matrices, np.float32), moves, self.margins,
+            self.polynomials, out, scratch[0], scratch[1], np.empty(_RUN, np.int32), scratch[2],
         )  # fmt: skip
         return out
 

@@ -55,7 +55,7 @@ class Schedule:
 
     @cached_property
     def family(self) -> Linear:
-        name = self.settings.transform.replace("bspline", __import__("os").environ.get("LF", "similarity"))
+        name = self.settings.transform.replace("bspline", "similarity")
         return Linear.named(name, self.levels[0].shape, self.spacing)
 
     @property

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba import extending, types
+from numba.extending import models, overload, register_model
 
+intrinsic: Any = extending.intrinsic  # its own annotation counts the typing context as an argument
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 

@@ -113,7 +113,7 @@ def _jointly(
 
 
 def _conclude(outcome: _Outcome, schedule: Schedule, camera: Camera, framed: bool) -> Solution:
-    """Judge the images, and put them in the frame that was asked for, unless a reference has `framed` them."""
+    """Judge the images, and put them in the frame asked for, unless a reference has `framed` them."""
     fit, reference, settings = outcome.fit, outcome.reference, schedule.settings
     verdict, pin = Verdict.of(outcome.reports), None if framed else settings.pin
     if not framed and (~verdict.lost).sum() < max(2, len(fit) / 20):  # a few may match by chance
@@ -162,7 +162,7 @@ def _conclude(outcome: _Outcome, schedule: Schedule, camera: Camera, framed: boo
 
 
 def _history(sweeps: tuple[Sweep, ...], lam: float) -> dict[str, np.ndarray]:
-    """Per pixel, at the templates that a sweep's step gives: α / (1 + α) of the way to the mean-shift point."""
+    """Per pixel, at a step's templates, which go α / (1 + α) of the way to the mean-shift point."""
     stage, level, sigma, shift, surprise = (
         np.array([row[n] for row in sweeps], kind) for n, kind in enumerate("Uiddd")
     )

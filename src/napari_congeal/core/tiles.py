@@ -79,8 +79,9 @@ class Summary(NamedTuple):
 
 @jit
 def _weigh(
-    sums: np.ndarray, counts: np.ndarray, weight: np.ndarray, typical: np.ndarray, squared_step: tuple[float, ...],
-    per_sample: float, trust: np.ndarray, means: np.ndarray, out: np.ndarray,
+    sums: np.ndarray, counts: np.ndarray, weight: np.ndarray, typical: np.ndarray,
+    squared_step: tuple[float, ...], per_sample: float, trust: np.ndarray, means: np.ndarray,
+    out: np.ndarray,
 ) -> None:  # fmt: skip
     images, channels, tiles = trust.shape
     for i in range(images):
@@ -139,8 +140,10 @@ def _weigh(
                 part = w[t] * (1 - offset)
                 means[0, i, c, t], means[1, i, c, t], means[2, i, c, t] = part * n, part * r, part * u
             summary = (
-                noise / busy * (seen > 0) + _TINY, offset, min(max(wss / wsr, 0.4), 1.0), total, uu, ru, rr - offset * between,
-                pixels, ss, share / (pixels + _TINY), rejected / (seen + 1), busy / (steepness + _TINY), both, mine, others, said * said / (said2 + 1e-30) / per_sample,
+                noise / busy * (seen > 0) + _TINY, offset, min(max(wss / wsr, 0.4), 1.0),
+                total, uu, ru, rr - offset * between,
+                pixels, ss, share / (pixels + _TINY), rejected / (seen + 1), busy / (steepness + _TINY),
+                both, mine, others, said * said / (said2 + 1e-30) / per_sample,
             )  # fmt: skip
             for k in range(len(summary)):
                 out[k, i, c] = summary[k]
@@ -200,7 +203,7 @@ class Tiles(NamedTuple):
     def pulls(
         self, precision: np.ndarray, change: np.ndarray, level: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The Hessian (B, tiles, 3, 3) and the downhill gradient (B, tiles, 3) of the cost of shifting a tile.
+        """The cost of shifting a tile: its Hessian (B, tiles, 3, 3) and downhill gradient (B, tiles, 3).
 
         `precision` (B, C) weighs the channels. The patterns are taken to exceed the mean by `change` (B, C)
         times the mean, plus `level` (B, C, tiles).

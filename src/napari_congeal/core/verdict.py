@@ -22,7 +22,7 @@ class Verdict:
 
     @classmethod
     def of(cls, reports: dict[int, Report]) -> "Verdict":
-        """From the last report of each level. The match is that of the finest level that noise does not drown."""
+        """From the last report of each level. The match is from the finest that noise does not drown."""
         levels = [reports[level] for level in sorted(reports)]
         match = max(levels, key=lambda report: min(np.median(report.score), 12)).match
         score = np.max([report.score for report in levels], 0)
