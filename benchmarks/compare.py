@@ -196,7 +196,8 @@ def scaling(_):
         return stack, seconds(lambda: nc.align(stack).aligned, 5)
 
     def fresh(code, **environment):
-        script = f"import time; t = time.perf_counter(); import napari_congeal as nc; {code}; print(time.perf_counter() - t)"
+        lines = "import time", "t = time.perf_counter()", "import napari_congeal as nc", code
+        script = "; ".join([*lines, "print(time.perf_counter() - t)"])
         return float(subprocess.check_output([sys.executable, "-c", script], env=os.environ | environment))
 
     yield "what", "measured"

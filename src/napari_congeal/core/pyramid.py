@@ -49,8 +49,10 @@ def reduced(
     return [np.concatenate(level) for level in zip(*parts, strict=True)]
 
 
-def _on_held(held: list[np.ndarray], *args: Any, fn: Callable[..., Any], place: int, **more: Any) -> Any:
-    return fn(held[place], *args, **more)
+def _on_held(
+    held: list[np.ndarray], part: slice, *args: Any, fn: Callable[..., Any], place: int, **more: Any
+) -> Any:
+    return fn(held[place][part], *args, **more)
 
 
 def _on_read(
@@ -76,7 +78,8 @@ class Pyramid:
         cls, stack: Stack, blocks: list[Block], levels: list[Grid], pattern: np.ndarray | None
     ) -> Steps["Pyramid"]:
         values = sum(len(block.index) for block in blocks) * stack.channels
-        first = max(1, sum(4 * values * math.prod(level.shape) > _HELD_BYTES for level in levels))
+        room = min(_HELD_BYTES, max(stack.nbytes // 2, 2**21))
+        first = max(1, sum(4 * values * math.prod(level.shape) > room for level in levels))
         # Small levels go many images to a call, so that the time is spent in kernels.
         number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (32 * BLOCK_PIXELS)))
         batches = [blocks[a:b] for a, b in pairwise(np.arange(number + 1) * len(blocks) // number)]
@@ -100,14 +103,22 @@ class Pyramid:
 
         Parts that have none of the images `where` marks are passed over.
         """
-        items: list[Any]
+        tasks: list[tuple[Any, ...]]
         if level >= self.first_held:
-            call = partial(_on_held, fn=fn, place=level - self.first_held)
-            items, sizes = self.held, [sum(len(block.index) for block in batch) for batch in self.batches]
+            call, tasks, sizes = partial(_on_held, fn=fn, place=level - self.first_held), [], []
+            most = max(1, BLOCK_PIXELS // (self.stack.channels * math.prod(self.levels[level].shape)))
+            for held, batch in zip(self.held, self.batches, strict=True):
+                count = sum(len(block.index) for block in batch)
+                edges = np.linspace(0, count, math.ceil(count / most) + 1).astype(int).tolist()
+                tasks += [(held, slice(a, b)) for a, b in pairwise(edges)]
+                sizes += np.diff(edges).tolist()
         else:
             call = partial(_on_read, fn=fn, pattern=self.pattern, levels=self.levels[: level + 1])
-            items, sizes = self.blocks, [len(block.index) for block in self.blocks]
+            tasks, sizes = [(block,) for block in self.blocks], [len(block.index) for block in self.blocks]
         parts = [slice(a, b) for a, b in pairwise(np.cumsum([0, *sizes]).tolist())]
-        kept = [n for n, part in enumerate(parts) if where is None or where[part].any()]
-        rows = ([column[parts[n]] for n in kept] for column in columns)
-        return (yield from run(self.stack, call, [items[n] for n in kept], *rows, total=total))
+        calls = [
+            (*task, *(column[part] for column in columns))
+            for task, part in zip(tasks, parts, strict=True)
+            if where is None or where[part].any()
+        ]
+        return (yield from run(self.stack, call, *zip(*calls, strict=True), total=total))
