@@ -2,18 +2,20 @@
 
     python docs/screenshots.py [--theme light] [--into FOLDER] [SCENE ...]
 
-With no display, put `xvfb-run -a -s "-screen 0 1600x900x24"` in front. Each `screenshots_NAME.py` beside this
-file adds the scene NAME through its function `shoot`.
+With no display, put `xvfb-run -a -s "-screen 0 1600x900x24"` in front.
 """
 
 import argparse
-import runpy
+import warnings
+from io import BytesIO
 from pathlib import Path
 
 import napari
 from PIL import Image
 from qtpy.QtTest import QTest
 
+import napari_congeal as nc
+from napari_congeal.cli.report import write_report
 from napari_congeal.plugin import align_layer
 
 HERE = Path(__file__).parent
@@ -40,6 +42,39 @@ def apply(viewer, dock, wait, save):
     save("apply-widget")
 
 
+def explore(viewer, dock, wait, save):
+    (layer,) = viewer.open_sample("napari-congeal", "digits")
+    align_layer(viewer, layer, "affine")
+    widget = dock("Explore λ")
+    widget.lam.value = 0.03
+    while widget.busy:
+        QTest.qWait(50)
+    save("explore-widget")
+
+
+def model(viewer, dock, wait, save):
+    viewer.open_sample("napari-congeal", "digits")
+    widget = dock("Shape-intensity model")
+    widget.fit()
+    wait(widget)
+    widget.grid.value = True
+    widget.compare(int(widget.browser.model.scores[:, 0].argsort()[-20]))
+    save("model-widget")
+    viewer.theme = "light"
+    widget.reset_button.native.click()
+    widget.montage()
+    widget.plots.setCurrentIndex(1)
+    save("model-montage")
+
+
+def report(viewer, dock, wait, save):
+    stack = nc.datasets.drifting_micrograph().data
+    stack[17] = stack.min()
+    with warnings.catch_warnings(action="ignore", category=nc.AlignmentWarning):
+        write_report(file := BytesIO(), nc.align(stack), "timelapse.ome.tif")
+    save("report", Image.open(file))
+
+
 def take(scene, theme, folder):
     viewer = napari.Viewer()
     viewer.theme = theme
@@ -52,12 +87,12 @@ def take(scene, theme, folder):
         while widget.task.running:
             QTest.qWait(50)
 
-    def save(name):
+    def save(name, picture=None):
         QTest.qWait(300)
         viewer.reset_view()
         QTest.qWait(300)
-        picture = Image.fromarray(viewer.window.screenshot(flash=False)).convert("RGB")
-        picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2).save(
+        picture = picture or Image.fromarray(viewer.window.screenshot(flash=False))
+        picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2).save(
             folder / f"{name}.png", optimize=True
         )
         print(folder / f"{name}.png")
@@ -69,9 +104,7 @@ def take(scene, theme, folder):
 
 
 def main():
-    scenes = {"align": align, "apply": apply}
-    for path in sorted(HERE.glob("screenshots_*.py")):
-        scenes[path.stem.removeprefix("screenshots_")] = runpy.run_path(str(path))["shoot"]
+    scenes = {scene.__name__: scene for scene in (align, apply, explore, model, report)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenes", nargs="*", metavar="SCENE", help=f"of {', '.join(scenes)}; all by default")
     parser.add_argument("--theme", default="dark", choices=["dark", "light"])

@@ -175,3 +175,19 @@ def test_in_a_real_viewer_from_the_menu(real_viewer, finish, tmp_path):
     widget.run()
     real_viewer.window.remove_dock_widget(dock)
     assert not widget.task.running
+
+
+def test_widgets_opened_after_a_run_start_on_its_stack(qtbot, viewer):
+    layer = viewer.add_image(STACK, name="x")
+    align_layer(viewer, layer)
+    assert ApplyWidget(viewer).layer.value is layer
+    viewer.add_image(STACK, name="other")
+    viewer.layers.selection.active = viewer.layers["x aligned"]
+    assert AlignWidget(viewer).stack.layers == (layer,)
+
+
+def test_a_second_widget_becomes_a_tab(qtbot, real_viewer):
+    first, second = (
+        real_viewer.window.add_dock_widget(each(real_viewer)) for each in (AlignWidget, ApplyWidget)
+    )
+    qtbot.waitUntil(lambda: first.parentWidget().tabifiedDockWidgets(first) == [second])

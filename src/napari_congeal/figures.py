@@ -13,13 +13,12 @@ import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
+from napari_congeal.core.colours import BLUE, GREEN, GREY, ORANGE
 from napari_congeal.core.parallel import drain
 from napari_congeal.core.result import Alignment
 from napari_congeal.core.tradeoff import Curve, Entropy, Path, Scan, Sheet, Tradeoff
 
 __all__ = ["by_lambda", "curve", "entropy", "path", "scan_line"]
-
-BLUE, ORANGE, GREEN, GREY = "#3d9be9", "#e8590c", "#12a37f", "#8a8f98"
 
 
 def curve(result: Alignment, figure: Any = None) -> Figure:

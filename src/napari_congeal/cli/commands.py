@@ -13,9 +13,8 @@ from typing import Any
 import napari_congeal as nc
 
 from .. import io
-from ..core.align import follow
 from ..core.atomic import atomic
-from ..core.result import staged
+from ..core.progress import follow, staged
 from ..io.read import is_zarr
 from ..io.write import check_target
 from .messages import FAILED, FLAGGED, explain

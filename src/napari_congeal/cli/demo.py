@@ -22,7 +22,7 @@ raise SystemExit(app.platformName() in ("offscreen", "minimal") or not QOpenGLCo
 
 def run(options: Namespace) -> int:
     sample = datasets.drifting_micrograph()
-    print(f"Aligning the {sample.name}, {len(sample.data)} images. The first run also compiles.", flush=True)
+    print(f"Aligning {len(sample.data)} images with {sample.name}. The first run also compiles.", flush=True)
     if options.output is None and _can_open_window():
         _show(sample)
         return 0

@@ -1,11 +1,10 @@
 """The entry point: check what the user gave, solve, and wrap the answer."""
 
 import math
-import sys
 import warnings
 from collections.abc import Callable, Generator
 from dataclasses import fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,8 @@ from .assemble import STREAM
 from .canvas import canvas_of
 from .grid import Grid
 from .moving import check_fill
-from .parallel import THREADS, client_for, drain, relay
+from .parallel import THREADS, client_for
+from .progress import follow
 from .result import Alignment
 from .settings import Settings, Transform
 from .solution import Progress
@@ -22,7 +22,6 @@ from .solver import solve
 from .source import as_array
 from .stack import Calibration, Stack
 
-T = TypeVar("T")
 INHERITED = ("transform", "channels", "planar", "spacing", "stiffness", "density")  # from a reference
 SHRINK = "Crop or bin them, align one channel, or use fewer threads by setting NUMBA_NUM_THREADS."
 SMALLEST = 4  # pixels along Y and X
@@ -80,9 +79,13 @@ def align(
     steps = align_steps(
         stack, transform, lam, axes, mask, reference=reference, calibration=calibration, **settings
     )
-    result = follow(steps, progress)
+    return warn_of(follow(steps, progress))
+
+
+def warn_of(result: Alignment) -> Alignment:
+    """Warn the caller's caller if anything went wrong, and hand the result on."""
     if result.flagged.any() or result.notice:
-        warnings.warn(result.verdict, AlignmentWarning, stacklevel=2)
+        warnings.warn(result.verdict, AlignmentWarning, stacklevel=3)
     return result
 
 
@@ -120,25 +123,6 @@ def align_steps(
     chosen = _fitted(settings, images, calibration)
     _check(images, chosen, reference)
     return _solve(images, chosen, reference, calibration)
-
-
-def follow(
-    steps: Generator[Progress, None, T], progress: bool | Callable[[Progress], object] | None = None
-) -> T:
-    """Run `steps` to the end, behind a bar or calling `progress` with each report."""
-    if callable(progress):
-        return drain(relay(steps, progress))
-    if not (sys.stderr and sys.stderr.isatty() if progress is None else progress):
-        return drain(steps)
-    from tqdm.auto import tqdm
-
-    with tqdm(total=1, leave=False, bar_format="{l_bar}{bar}| {elapsed}") as bar:
-
-        def show(report: Progress) -> None:
-            bar.set_description_str(f"{report.stage} ", refresh=False)
-            bar.update(report.fraction - bar.n)
-
-        return drain(relay(steps, show))
 
 
 def _fitted(given: dict[str, Any], stack: Stack, calibration: Calibration) -> Settings:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 Steps = Generator[float, None, T]
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+_PREFIX = "congeal-pool"
 
 
 def drain(steps: Generator[Any, None, T]) -> T:
@@ -43,6 +44,11 @@ def relay(steps: Generator[Any, None, T], convert: Callable[[Any], U]) -> Genera
             except StopIteration as stop:
                 return stop.value
             yield convert(step)
+
+
+def part(begin: float, end: float, steps: Steps[T]) -> Steps[T]:
+    """Report `steps` as the stretch from `begin` to `end` of a larger job."""
+    return relay(steps, lambda fraction: begin + fraction * (end - begin))
 
 
 def client_for(stack: "Stack | None") -> Any:
@@ -66,8 +72,8 @@ def run(
 
 
 def each(fn: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """A short map on this machine's cores. A thread of the pool must not wait for the pool."""
-    inside = threading.current_thread().name.startswith("congeal")
+    """A short map on this machine's cores. The pool's own threads do it alone: waiting could never end."""
+    inside = threading.current_thread().name.startswith(_PREFIX)
     return list(map(fn, items) if inside or len(items) < 2 else _pool(os.getpid()).map(fn, items))
 
 
@@ -93,7 +99,7 @@ def add_up(stack: "Stack", fn: Callable[..., Any], items: Sequence[Any], *more: 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     # Keyed by process, since a forked child inherits the pool but none of its threads.
-    return ThreadPoolExecutor(THREADS, thread_name_prefix="congeal")
+    return ThreadPoolExecutor(THREADS, thread_name_prefix=_PREFIX)
 
 
 class _SerialBlas:

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from .assemble import assemble, one_block
 from .grid import Grid
 from .layout import Layout
 from .moving import Mover, check_fill
-from .parallel import Steps, drain, relay
+from .parallel import drain
+from .progress import staged
 from .render import MAPS, MODELLED, STACKS, Renderer
 from .settings import Settings
 from .solution import Progress, Solution
@@ -25,13 +26,6 @@ from .units import Units
 
 if TYPE_CHECKING:
     import pandas as pd
-
-T = TypeVar("T")
-
-
-def staged(stage: str, steps: Steps[T]) -> Generator[Progress, None, T]:
-    """Report the fractions that `steps` yields as the progress of one stage."""
-    return relay(steps, partial(Progress, stage))
 
 
 @dataclass(eq=False, repr=False)

@@ -16,7 +16,7 @@ import numpy as np
 
 from . import parallel
 from .grid import Grid
-from .parallel import Steps, drain, run
+from .parallel import Steps, drain, part, run
 from .solution import Solution
 from .stack import Block, Stack
 from .templates_descent import fit, look_up
@@ -51,28 +51,24 @@ class _Survey:
         summary = Summary(self.components, self.pixels)
         for start in range(0, len(blocks), BATCH):
             batch = blocks[start : start + BATCH]
-            span = partial(_within, start=start / len(blocks), size=len(batch) / len(blocks) / 2)
-            pulled = yield from span(run(None, self.pull, batch), 0)
+            begin, middle, end = ((start + len(batch) * share) / len(blocks) for share in (0, 0.5, 1))
+            pulled = yield from part(begin, middle, run(None, self.pull, batch))
             weights = [self.solution.used[block.index].astype(np.float32) for block in batch]
-            yield from span(run(None, partial(summary.add, pulled, weights), summary.shares()), 1)
+            yield from part(middle, end, run(None, partial(summary.add, pulled, weights), summary.shares()))
             if kept is not None:
                 kept.update(zip((block.index.tobytes() for block in batch), pulled, strict=True))
             del pulled
         return summary
 
     def in_turn(self, groups: list[list[Block]], kept: dict[bytes, np.ndarray] | None) -> Steps[Summary]:
-        summary: Summary = yield from _within(self.steps(groups[0], kept), 0, 0, 1 / len(groups))
+        share = 1 / len(groups)
+        summary: Summary = yield from part(0, share, self.steps(groups[0], kept))
         for number, group in enumerate(groups[1:], 1):
-            summary += yield from _within(self.steps(group, kept), number, 0, 1 / len(groups))
+            summary += yield from part(number * share, (number + 1) * share, self.steps(group, kept))
         return summary
 
     def __call__(self, blocks: list[Block]) -> Summary:
         return drain(self.steps(blocks))
-
-
-def _within(steps: Steps[Any], number: int, start: float, size: float) -> Steps[Any]:
-    """Report `steps` as part `number` of parts of equal `size`, of which the first begins at `start`."""
-    return parallel.relay(steps, lambda fraction: start + size * (number + fraction))
 
 
 def _distinct(block: Block) -> list[np.ndarray]:
@@ -119,7 +115,7 @@ class Templates:
             return
         start = 0.0
         if not self._shared:
-            self._shared.update((yield from _within(self._read(), 0, 0, start := 0.8)))
+            self._shared.update((yield from part(0, start := 0.8, self._read())))
         summary, sigma = self._shared["summary"], self._shared["sigma"] if self.density == "parzen" else None
         table = np.empty_like(summary.parts[:, :2])
         maps = np.empty((3, len(table), table.shape[-1]), np.float32)
@@ -127,7 +123,7 @@ class Templates:
         def work(tiles: slice) -> None:
             maps[:, tiles] = fit(summary.parts[tiles], table[tiles], float(self.lam), sigma)
 
-        yield from _within(run(None, work, summary.shares()), 0, start, 1 - start)
+        yield from part(start, 1, run(None, work, summary.shares()))
         self._fitted = table, self._untiled(maps)
 
     def block(self, block: Block) -> np.ndarray:
@@ -225,7 +221,7 @@ class Templates:
 
     def _levels(self) -> Steps[list[np.ndarray]]:
         """Each channel's distinct values in a sample of the images, or even steps if there are many."""
-        parts = yield from parallel.relay(run(self.stack, _distinct, self.stack.blocks(32)), lambda _: 0.0)
+        parts = yield from part(0, 0, run(self.stack, _distinct, self.stack.blocks(32)))
         found = [np.unique(np.concatenate(channel)) for channel in zip(*parts, strict=True)]
         return [
             (levels - low) / span if 0 < len(levels) <= MOST_LEVELS else np.linspace(0, 1, MOST_LEVELS)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .fit import Fit
 from .grid import Grid
-from .parallel import Steps
+from .parallel import Steps, part
 from .result import Alignment
 from .solution import Solution
 from .stack import Stack
@@ -101,7 +101,7 @@ class Tradeoff:
         for done, lam in enumerate(wanted):
             if lam not in self._sweep:
                 other = now.with_lam(lam)
-                yield from ((done + fraction) / len(wanted) for fraction in other.prepare())
+                yield from part(done / len(wanted), (done + 1) / len(wanted), other.prepare())
                 self._sweep[lam] = rate_and_distortion(other)
         point, below, above, *points = (self._sweep[lam] for lam in wanted)
         rate, distortion = above - below
@@ -114,7 +114,7 @@ class Tradeoff:
         is judged on a sample of its images and pixels. A loaded result knows only its last warps.
         """
         now = self.result.patterns
-        yield from (0.0 for _ in now.prepare())
+        yield from part(0, 0, now.prepare())
         solution, stack = now.solution, now.stack
         keys, trail = solution.keys, solution.trail
         if keys is None or not trail:
@@ -129,7 +129,7 @@ class Tradeoff:
         for done, (_, warps) in enumerate(trail):
             moved = replace(with_warps(solution, warps[rows]), used=np.ones(number, bool))
             templates = Templates(sample, moved, grid, now.lam, now.sigma, now.density)
-            yield from (done / len(trail) for _ in templates.prepare())
+            yield from part(done / len(trail), (done + 1) / len(trail), templates.prepare())
             points.append(rate_and_distortion(templates))
         return Path([stage for stage, _ in trail], np.array(points), now.lam)
 
@@ -155,7 +155,7 @@ class Tradeoff:
         aligned, own = [], []
         for done, lam in enumerate(lams):
             other = now.with_lam(lam)
-            yield from (done / len(lams) for _ in other.prepare())
+            yield from part(done / len(lams), done / len(lams), other.prepare())
             for i in chosen:
                 block = stack.block(i, i + 1)
                 templates = other.block(block)
@@ -182,7 +182,7 @@ class Tradeoff:
     def _range(self, number: int) -> Steps[np.ndarray]:
         """From a λ that hardly acts to one that merges what typically differs at a pixel."""
         now = self.result.patterns
-        yield from (0.0 for _ in now.prepare())
+        yield from part(0, 0, now.prepare())
         if now.density == "histogram":
             return np.geomspace(0.01, 10, number)
         return np.geomspace(now.sigma**2 / 5, max(40 * now.sigma**2, min(4 * now.deviation**2, 0.5)), number)

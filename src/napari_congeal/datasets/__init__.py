@@ -84,7 +84,7 @@ def drifting_micrograph(count: int = 30, size: int = 256, seed: int = 0) -> Samp
             spline, matrix[:2, :2], matrix[:2, 2] + corner, image.shape, mode="mirror", prefilter=False
         )
         image[:] = 100 + rng.poisson(fading * view.clip(0))
-    return Sample(data, "drifting micrograph (simulated)", "rigid", matrices)
+    return Sample(data, "simulated drift", "rigid", matrices)
 
 
 def digits(digit: int = 3) -> Sample:

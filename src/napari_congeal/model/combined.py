@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from napari_congeal.core.align import align_steps, follow
+from napari_congeal.core.align import align_steps
 from napari_congeal.core.archive import MALFORMED, damaged, read_archive, write_archive
 from napari_congeal.core.atomic import atomic
 from napari_congeal.core.parallel import run
-from napari_congeal.core.result import Alignment, staged, unpack
+from napari_congeal.core.progress import follow, staged
+from napari_congeal.core.result import Alignment, unpack
 from napari_congeal.core.source import as_array
 from napari_congeal.core.stack import Stack
 from napari_congeal.model.frame import Frame

@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
-from napari_congeal.core.align import AlignmentWarning, align_steps, follow
+from napari_congeal.core.align import AlignmentWarning, align_steps
+from napari_congeal.core.progress import follow
 from napari_congeal.core.result import Alignment
 from napari_congeal.core.solution import Progress
 from napari_congeal.core.solver import solve

@@ -9,7 +9,7 @@ from scipy.linalg import eigh
 
 from napari_congeal.core.filters import fill
 from napari_congeal.core.parallel import Steps, add_up, run
-from napari_congeal.core.result import staged
+from napari_congeal.core.progress import staged
 from napari_congeal.core.solution import Progress
 from napari_congeal.core.stack import Block, Stack
 from napari_congeal.core.warps import Warps

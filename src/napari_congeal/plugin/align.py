@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from napari.layers import Labels, Layer, Shapes
 
 from napari_congeal.core import memory
-from napari_congeal.core.align import AlignmentWarning, align_steps, follow
+from napari_congeal.core.align import align_steps, warn_of
 from napari_congeal.core.parallel import drain
+from napari_congeal.core.progress import follow
 from napari_congeal.plugin.layers import KEY, alignment_of, find, origin_of
 from napari_congeal.plugin.masks import mask_from
 from napari_congeal.plugin.outputs import IMAGES, NON_RIGID, SET_BY_LAM, Output, layer_name, output_steps
@@ -65,10 +65,7 @@ def align_layer(
         (6, 64, 64)
     """
     steps = layer_steps(Source.of(layer, axes), transform=transform, lam=lam, mask=mask, **options)
-    result = show_run(viewer, follow(steps, progress), keep=keep)
-    if result.flagged.any() or result.notice:
-        warnings.warn(result.verdict, AlignmentWarning, stacklevel=2)
-    return result
+    return warn_of(show_run(viewer, follow(steps, progress), keep=keep))
 
 
 def layer_steps(

@@ -53,6 +53,11 @@ def holds_alignment(layer: Layer) -> bool:
     return bool(origin and origin.result and origin.wanted.endswith((" aligned", " alignment")))
 
 
+def own_first(viewer: ViewerModel) -> list[Layer]:
+    """The layers from the top down, with the user's own before those that this plugin added."""
+    return sorted(reversed(viewer.layers), key=lambda layer: origin_of(layer) is not None)
+
+
 def find(viewer: ViewerModel, name: str, source: Source | None = None) -> Layer | None:
     """Our latest layer of this name from this source, unless the user has renamed it."""
     for layer in reversed(viewer.layers):

@@ -36,6 +36,8 @@ def rows_of(layer: Points) -> Any:
     """The layer's points, in units of its smallest pixel side."""
     if not isinstance(layer, Points):
         raise TypeError("Choose a Points layer whose first axis counts the sets, such as time.")
+    if not len(layer.data):
+        raise ValueError(f"{layer.name!r} has no points. Add some at two or more time points.")
     return layer.data * _stretch(layer)
 
 

@@ -1,15 +1,15 @@
 """The dock widgets. They gather choices and show progress; `napari_congeal.plugin` does the work."""
 
-from napari_congeal.widgets.align import AlignWidget
-from napari_congeal.widgets.apply import ApplyWidget
-from napari_congeal.widgets.explore import ExploreWidget
-from napari_congeal.widgets.model import ModelWidget
-from napari_congeal.widgets.points import PointsWidget
+import lazy_loader
 
-__all__ = [
-    "AlignWidget",
-    "ApplyWidget",
-    "ExploreWidget",
-    "ModelWidget",
-    "PointsWidget",
-]
+# Each is imported when it is opened, so that "Align stack" does not wait for matplotlib.
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "align": ["AlignWidget"],
+        "apply": ["ApplyWidget"],
+        "explore": ["ExploreWidget"],
+        "model": ["ModelWidget"],
+        "points": ["PointsWidget"],
+    },
+)

@@ -144,6 +144,7 @@ class AlignWidget(Panel):
                 self.lam.reset()  # a λ that suited one stack says little about the next
 
     def _preset(self) -> None:
+        self.task.say("")  # it was about the stack before
         if self.stack.layers and PRESET in (metadata := self.stack.layers[0].metadata):
             self.transform.value = metadata[PRESET]
         self._follow_layers()

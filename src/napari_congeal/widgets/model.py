@@ -11,8 +11,9 @@ from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QFileDialog
 
 from napari_congeal.model.fit import VARIANCE
+from napari_congeal.plugin.browser import ModelBrowser
 from napari_congeal.plugin.layers import alignment_of, holds_alignment, origin_of
-from napari_congeal.plugin.model import ModelBrowser, load_steps, model_steps
+from napari_congeal.plugin.model import load_steps, model_steps
 from napari_congeal.plugin.source import pixels
 from napari_congeal.widgets.model_plots import ModelPlots
 from napari_congeal.widgets.model_sliders import ModeSliders

@@ -8,8 +8,9 @@ from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QTabWidget, QVBoxLayout, QWidget
 
 from napari_congeal import ShapeIntensityModel
+from napari_congeal.core.colours import BLUE, GREEN, GREY, ORANGE
 from napari_congeal.widgets.panel import row
-from napari_congeal.widgets.plots import BLUE, GREEN, GREY, ORANGE, Plot
+from napari_congeal.widgets.plots import Plot
 
 _BARS = 20
 
@@ -40,7 +41,7 @@ class ModelPlots(QTabWidget):
         self.ring = pg.ScatterPlotItem(size=13, pen=pg.mkPen(ORANGE, width=2), brush=None)
         self.scatter.addItem(self.points)
         self.scatter.addItem(self.ring, ignoreBounds=True)
-        self._legend = self.scree.addLegend(offset=(-2, 2), labelTextColor=GREY, colCount=2)
+        self.scree.addLegend(offset=(-2, 2), labelTextColor=GREY, colCount=2)
         self._choice = row(self.across, self.up)
         page = QWidget()
         column = QVBoxLayout(page)

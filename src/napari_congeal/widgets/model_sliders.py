@@ -5,7 +5,7 @@ from qtpy.QtCore import QSignalBlocker, Qt, Signal
 from qtpy.QtWidgets import QFrame, QGridLayout, QLabel, QScrollArea, QSlider, QWidget
 
 from napari_congeal import ShapeIntensityModel
-from napari_congeal.plugin.model import REACH
+from napari_congeal.plugin.browser import REACH
 
 _TICKS = 100  # to a standard deviation
 _IN_VIEW = 6

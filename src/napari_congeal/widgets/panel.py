@@ -6,12 +6,24 @@ from typing import Any
 from magicgui.widgets import ComboBox, Container, Label, Widget
 from napari.components import ViewerModel
 from napari.layers import Layer
-from qtpy.QtWidgets import QComboBox, QFormLayout, QFrame, QScrollArea, QVBoxLayout, QWidget
+from qtpy.QtCore import QTimer
+from qtpy.QtWidgets import (
+    QComboBox,
+    QDockWidget,
+    QFormLayout,
+    QFrame,
+    QMainWindow,
+    QScrollArea,
+    QVBoxLayout,
+    QWidget,
+)
 from superqt import QCollapsible
 
+from napari_congeal.plugin.layers import own_first
 from napari_congeal.widgets.task import Task
 
 Row = Widget | QWidget
+_PANEL = "napari-congeal panel"
 
 
 def _native(row: Row) -> QWidget:
@@ -68,7 +80,11 @@ class Panel(Container):
         events = self.viewer.layers.events
         for event in (events.inserted, events.removed, events.renamed):
             event.connect(self.reset_choices)
-        self.native_parent_changed.connect(self._stop_if_undocked)
+        self.native.setObjectName(_PANEL)
+        self._docked = QTimer(self.native)  # napari places the dock only after it has put the widget in it
+        self._docked.setSingleShot(True)
+        self._docked.timeout.connect(self._join_tabs)
+        self.native_parent_changed.connect(self._follow_parent)
 
     def lay_out(self, *rows: Row) -> None:
         """Fill the widget with magicgui or Qt widgets, from the top."""
@@ -78,9 +94,8 @@ class Panel(Container):
         for each in rows:
             column.addWidget(_native(each))
         column.addStretch()
-        for box in body.findChildren(
-            QComboBox
-        ):  # a long layer name is cut short rather than widening the dock
+        # A long layer name is cut short rather than widening the dock.
+        for box in body.findChildren(QComboBox):
             box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         area = QScrollArea()
         area.setWidget(body)
@@ -90,10 +105,10 @@ class Panel(Container):
         self.native.layout().addWidget(area)
 
     def layer_box(self, accept: Callable[[Layer], Any], **options: Any) -> ComboBox:
-        """A box of the layers that `accept` likes, topmost first, that follows the layer list."""
+        """A box of the layers that `accept` likes, the user's own first, that follows the layer list."""
 
         def choices(_: Any) -> list[tuple[str, Layer]]:
-            return [(layer.name, layer) for layer in reversed(self.viewer.layers) if accept(layer)]
+            return [(layer.name, layer) for layer in own_first(self.viewer) if accept(layer)]
 
         self._boxes.append(ComboBox(choices=choices, **options))
         return self._boxes[-1]
@@ -108,6 +123,21 @@ class Panel(Container):
         self.task.cancel()
         super().close()
 
-    def _stop_if_undocked(self, parent: Any) -> None:
+    def _follow_parent(self, parent: Any) -> None:
         if parent is None:
             self.task.cancel()
+        else:
+            self._docked.start()
+
+    def _join_tabs(self) -> None:
+        """Become a tab beside another of our panels: one above the other, neither fits a small screen."""
+        dock: Any = self.native.parentWidget()
+        if isinstance(dock, QDockWidget) and isinstance(window := dock.parentWidget(), QMainWindow):
+            area = window.dockWidgetArea
+            for other in window.findChildren(QDockWidget):
+                beside = other.isVisible() and not other.isFloating() and area(other) == area(dock)
+                if other is not dock and beside and other.findChild(QWidget, _PANEL):
+                    window.tabifyDockWidget(other, dock)
+                    dock.show()
+                    dock.raise_()
+                    return

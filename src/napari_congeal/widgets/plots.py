@@ -7,8 +7,7 @@ from napari.components import ViewerModel
 from napari.utils.theme import get_theme
 from qtpy.QtCore import Qt, Signal
 
-# Legible on both themes, and distinct under the common colour-vision deficiencies.
-BLUE, ORANGE, GREEN, PINK, GREY = "#3d9be9", "#e8590c", "#12a37f", "#cc79a7", "#8a8f98"
+from napari_congeal.core.colours import GREY
 
 
 class Plot(pg.PlotWidget):

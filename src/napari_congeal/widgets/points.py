@@ -11,6 +11,7 @@ from napari_congeal.core.settings import Settings
 from napari_congeal.plugin.layers import origin_of
 from napari_congeal.plugin.points import rows_of, show_points
 from napari_congeal.widgets.panel import Panel, form
+from napari_congeal.widgets.task import note
 
 
 class PointsWidget(Panel):
@@ -19,7 +20,7 @@ class PointsWidget(Panel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer)
         self.layer = self.layer_box(
-            lambda layer: isinstance(layer, Points) and not origin_of(layer),
+            lambda layer: isinstance(layer, Points) and layer.ndim > 2 and not origin_of(layer),
             label="Points",
             tooltip="Its first axis counts the sets. The points need not be matched from set to set.",
         )
@@ -28,7 +29,8 @@ class PointsWidget(Panel):
         )
         self.run_button = PushButton(text="Run", tooltip="Add the aligned points as a new layer.")
         self.task.buttons.insert(0, self.run_button)
-        self.lay_out(form(self.layer, self.transform), self.task)
+        hint = note("Aligns the points of each time point, such as detected beads, with those of the others.")
+        self.lay_out(hint, form(self.layer, self.transform), self.task)
         self.run_button.changed.connect(self.run)
 
     def run(self) -> None:

@@ -7,7 +7,7 @@ from napari.components import ViewerModel
 from napari.layers import Image
 from psygnal import Signal
 
-from napari_congeal.plugin.layers import origin_of
+from napari_congeal.plugin.layers import origin_of, own_first
 from napari_congeal.plugin.source import Source
 from napari_congeal.widgets.task import note
 
@@ -52,6 +52,10 @@ class StackPicker:
             event.connect(self._refresh)
         viewer.layers.selection.events.changed.connect(self._follow_selection)
         self._follow_selection()
+        # Opened after a run, it starts on the stack of that run.
+        active = viewer.layers.selection.active
+        if active is not None and (origin := origin_of(active)) and origin.source:
+            self._choose(origin.source.layers)
         self._explain()
 
     @property
@@ -67,7 +71,7 @@ class StackPicker:
 
     def _choices(self, _: Any) -> list[tuple[str, Any]]:
         several = [(f"{len(self._several)} selected layers", self._several)] if self._several else []
-        return several + [(layer.name, layer) for layer in reversed(self._viewer.layers) if _alignable(layer)]
+        return several + [(layer.name, layer) for layer in own_first(self._viewer) if _alignable(layer)]
 
     def _refresh(self, choose: Any = None) -> None:
         if not all(layer in self._viewer.layers for layer in self._several):
@@ -83,7 +87,9 @@ class StackPicker:
     def _follow_selection(self) -> None:
         """The user's own layers move the box; the outputs that a run selects do not."""
         layers = self._viewer.layers
-        selected = tuple(x for x in layers if x in layers.selection and _alignable(x) and not origin_of(x))
+        self._choose(tuple(x for x in layers if x in layers.selection and _alignable(x) and not origin_of(x)))
+
+    def _choose(self, selected: tuple[Image, ...]) -> None:
         if len(selected) > 1:
             self._several = selected
         self._refresh(selected[0] if len(selected) == 1 else selected)

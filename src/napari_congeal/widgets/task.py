@@ -11,6 +11,7 @@ from magicgui.widgets import Container, Label, ProgressBar, PushButton
 from qtpy.QtCore import Qt, QTimer
 from superqt.utils import ensure_main_thread
 
+from napari_congeal.core.colours import ORANGE
 from napari_congeal.core.jit import compiling
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,9 @@ class Task(Container):
         self.cancel_button = PushButton(text="Cancel", enabled=False, tooltip="Stop, and change nothing.")
         self.buttons = Container(widgets=[self.cancel_button], layout="horizontal", labels=False)
         self.bar = ProgressBar(value=0, max=100, tooltip="How far the present stage has come.")
+        policy = self.bar.native.sizePolicy()
+        policy.setRetainSizeWhenHidden(True)  # or the rows below would jump at each job
+        self.bar.native.setSizePolicy(policy)
         self.message = note()
         super().__init__(widgets=[self.buttons, self.bar, self.message], labels=False)
         self.margins = self.buttons.margins = (0, 0, 0, 0)
@@ -89,7 +93,7 @@ class Task(Container):
     def say(self, text: str, *, problem: bool = False) -> None:
         """Show a line under the progress bar."""
         self.message.value = text
-        self.message.native.setStyleSheet("border-left: 3px solid #e8590c; padding: 2px" if problem else "")
+        self.message.native.setStyleSheet(f"border-left: 3px solid {ORANGE}; padding: 2px" if problem else "")
         self.message.native.setVisible(bool(text))
 
     @contextmanager
@@ -111,7 +115,8 @@ class Task(Container):
 
     def _set_job(self, job: _Job | None) -> None:
         self._job = job
-        self.cancel_button.enabled = self.bar.enabled = job is not None
+        self.cancel_button.enabled = job is not None
+        self.bar.native.setVisible(job is not None)  # an empty bar looks like a box to type in
         self.bar.value = 0
         self.bar.native.setFormat("")
         if job:

@@ -7,9 +7,10 @@ import pyqtgraph as pg
 from napari.components import ViewerModel
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
+from napari_congeal.core.colours import BLUE, GREEN, GREY, ORANGE, PINK
 from napari_congeal.plugin.layers import Origin
 from napari_congeal.plugin.navigation import current_image, go_to_image
-from napari_congeal.widgets.plots import BLUE, GREEN, GREY, ORANGE, PINK, Plot
+from napari_congeal.widgets.plots import Plot
 from napari_congeal.widgets.task import note
 
 _CURVES = {"motion": ("total", GREY), "shift_z": ("z", PINK), "shift_y": ("y", BLUE), "shift_x": ("x", GREEN)}
