@@ -7,6 +7,7 @@ from magicgui.widgets import ComboBox, Container, Label, Widget
 from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy.QtCore import QTimer
+from qtpy.QtGui import QIcon
 from qtpy.QtWidgets import (
     QComboBox,
     QDockWidget,
@@ -54,7 +55,9 @@ def row(*controls: Widget, label: str = "", tooltip: str | None = None) -> Conta
 
 def fold(title: str, *rows: Row) -> QCollapsible:
     """Rows that stay folded away until the title is clicked."""
-    box: Any = QCollapsible(title, expandedIcon="▾", collapsedIcon="▸")
+    # The arrow is text, since an icon would keep its colour when the theme changes.
+    box: Any = QCollapsible(f"▸ {title}", expandedIcon=QIcon(), collapsedIcon=QIcon())
+    box.toggled.connect(lambda shown: box.setText(f"{'▾' if shown else '▸'} {title}"))
     box.layout().setContentsMargins(0, 0, 0, 0)
     box.content().layout().setContentsMargins(0, 0, 0, 0)
     for each in rows:
