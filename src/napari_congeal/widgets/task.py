@@ -9,7 +9,6 @@ from typing import Any
 
 from magicgui.widgets import Container, Label, ProgressBar, PushButton
 from qtpy.QtCore import Qt, QTimer
-from superqt.utils import ensure_main_thread
 
 from napari_congeal.core.colours import ORANGE
 from napari_congeal.core.jit import compiling
@@ -37,6 +36,7 @@ class _Job:
     done: Callable[[Any], Any]
     stage: str
     fraction: float = 0.0
+    ending: Exception | None = None  # StopIteration, if all went well
 
 
 class Task(Container):
@@ -62,8 +62,8 @@ class Task(Container):
         self._job: _Job | None = None
         self._thread = ThreadPoolExecutor(1, "congeal-widget")
         self._timer = QTimer(self.native)
-        self._timer.setInterval(100)
-        self._timer.timeout.connect(self._show_progress)
+        self._timer.setInterval(10)
+        self._timer.timeout.connect(self._poll)
         # Not a lambda: the garbage collector may clear one before Qt calls it, which crashes.
         self.native.destroyed.connect(self._abandon)
         self.cancel_button.changed.connect(self.cancel)
@@ -124,8 +124,11 @@ class Task(Container):
         else:
             self._timer.stop()
 
-    def _show_progress(self) -> None:
-        if job := self._job:
+    def _poll(self) -> None:
+        """The GUI thread looks at the job, so that the job's thread never has to call Qt."""
+        if (job := self._job) and job.ending is not None:
+            self._finish(job, job.ending)
+        elif job:
             self.bar.value = min(max(round(100 * job.fraction), 0), 100)
             self.bar.native.setFormat(
                 "Compiling, for the first run only" if compiling() else f"{job.stage} %p%"
@@ -139,14 +142,13 @@ class Task(Container):
                     job.stage, job.fraction = step if isinstance(step, tuple) else (job.stage, step or 0.0)
         except Exception as ending:
             if self._job is job:
-                self._finish(job, ending)
+                job.ending = ending
 
-    @ensure_main_thread
     def _finish(self, job: _Job, ending: Exception) -> None:
-        if self._job is job:
-            self._set_job(None)
-            self.say("")
-            with self.reporting():
-                if not isinstance(ending, StopIteration):
-                    raise ending
-                job.done(ending.value)
+        job.ending = None  # its traceback leads back to the job, and that cycle would keep the result alive
+        self._set_job(None)
+        self.say("")
+        with self.reporting():
+            if not isinstance(ending, StopIteration):
+                raise ending
+            job.done(ending.value)
