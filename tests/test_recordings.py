@@ -184,6 +184,48 @@ def test_sections_that_only_their_neighbours_resemble_stay_near():
     assert align(volume).quality.motion.max() < 8
 
 
+def jumped(jump):
+    case = simulate(scene("immunohistochemistry", 0), 20, 128, "translation", 0.2, 8, 2)
+    after = simulate(np.roll(scene("immunohistochemistry", 0), jump, 1), 20, 128, "translation", 0.2, 9, 2)
+    case.stack[12:], case.landmarks[12:] = after.stack[12:], after.landmarks[12:] + np.array([0, jump])
+    return case, align(case.stack, "translation")
+
+
+def test_a_jump_that_leaves_a_sliver_in_common_is_bridged():
+    case, result = jumped(100)
+    assert error(case, result) < 0.1 and not result.flagged.any()
+
+
+def test_a_jump_to_another_field_is_flagged():
+    assert np.flatnonzero(jumped(200)[1].flagged).tolist() == list(range(12, 20))
+
+
+def test_a_steady_turn_is_followed():
+    whole, angles = scene("gravel", 0)[:200, :200], np.linspace(-20, 20, 20)
+    stack = np.array([ndi.rotate(whole, angle, reshape=False)[36:-36, 36:-36] for angle in angles])
+    found = np.degrees(np.arctan2(*align(stack).transforms.matrices[:, 0, 1::-1].T))
+    np.testing.assert_allclose(found, angles, atol=0.05)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("count", "size"), [(2, 128), (8, 400)])
+def test_a_few_beads_on_a_dark_field(count, size, seed):
+    rng = np.random.default_rng(seed)
+    path, beads = np.cumsum(rng.normal(0.4, 0.4, (12, 2)), 0), rng.uniform(15, size - 15, (count, 2))
+    y, x = (np.exp(-((np.arange(size) - (beads - path[:, None])[..., a, None]) ** 2) / 4.5) for a in (0, 1))
+    result = align(rng.poisson(5 + 300 * np.einsum("kny,knx->kyx", y, x)), "translation")
+    np.testing.assert_allclose(shifts(result), path - path.mean(0), atol=0.15)
+
+
+def test_borders_left_by_an_earlier_alignment_are_ignored():
+    case = faulty("cell", "none", 3)
+    for image, (rows, columns) in zip(
+        case.stack, np.random.default_rng(0).integers(0, 14, (24, 2)), strict=True
+    ):
+        image[:rows], image[:, :columns] = 0, 0
+    assert error(case, align(case.stack)) < 0.1
+
+
 def test_a_few_planes_do_not_move_in_depth():
     case = simulate(scene("coins", 140), 8, 96, "translation", 0.1, 0)
     result = align(np.stack([case.stack, case.stack[:, ::1] ** 2], 1), axes="TZYX")

@@ -13,12 +13,15 @@ from yardstick.cases import scene, simulate
 from yardstick.scores import likeness
 
 from napari_congeal import datasets
+from napari_congeal.core.camera import survey
 from napari_congeal.core.consensus import Consensus
 from napari_congeal.core.density import Density
 from napari_congeal.core.families import Linear, expm
 from napari_congeal.core.fit import Fit
 from napari_congeal.core.gauss_newton import exposure, step
 from napari_congeal.core.grid import Grid
+from napari_congeal.core.parallel import drain
+from napari_congeal.core.stack import Stack
 from napari_congeal.core.tiles import Tiles
 from napari_congeal.core.warps import Warps
 
@@ -141,13 +144,14 @@ def test_the_step_solves_the_full_sparse_system(alpha):
     patterns = np.ascontiguousarray(case.stack[:, None, None])
     density, fit = Density.around(grid, 1, 0.1, 12), Fit.plain(Warps.identity(12), np.zeros(1), np.ones(1))
     density.add(patterns, fit.weight)
-    consensus = Consensus.of(density, np.array([1e-3]), np.zeros(1), side, (), 1)
+    camera = drain(survey(Stack(case.stack), [grid], np.ones(1, "f4")))
+    consensus = Consensus.of(density, np.array([1e-3]), camera, grid, side, 1)
     family = Linear.named("affine", grid.shape, np.ones(3))
     after, report = step(patterns, fit, consensus, family, np.ones(1, "f4"))
 
     shift = density.shift(patterns, fit.weight)[0]
     tiles = Tiles.of(patterns, shift, consensus, fit.weight)
-    light, summary = exposure(tiles, consensus.tiles, np.zeros((12, 1))), tiles.summary
+    light, summary = exposure(tiles, consensus.tiles, consensus.noise / fit.gain**2), tiles.summary
     tile = (np.arange(size)[:, None] // side * (size // side) + np.arange(size) // side).ravel()
     gradient = np.stack([plane.ravel() for plane in consensus.guide[:3]], 1)
     jacobian = np.einsum("nd,ndp->np", gradient, family.jacobian(consensus.tiles)[tile])

@@ -12,7 +12,7 @@ from .grid import Grid
 from .jit import jit
 from .parallel import Steps, run
 from .pattern import Spectrum, middle, roughness
-from .pyramid import read, reduce
+from .pyramid import Reader, reduce
 from .stack import Block, Stack
 
 _SLOPE = np.array([-1, 0, 1]) / 2
@@ -28,9 +28,13 @@ class Camera:
     noise: np.ndarray  # the variance of a pixel, in scaled units
     detail: np.ndarray  # for each level, the gradient energy of the scene
     endless: bool  # whether the images' rims are all one empty level, which then goes on outside them
-    pattern: np.ndarray | None  # (C, Z, Y, X): to subtract from each image; NaN for a pixel to ignore
+    reader: Reader
     spectra: dict[tuple[int, int], Spectrum]  # of the fixed pattern, for each (channel, plane) that has one
     frame: np.ndarray | None  # (Z, Y, X): True where something stays put while the scene seems to move
+
+    @property
+    def pattern(self) -> np.ndarray | None:
+        return self.reader.pattern
 
     @property
     def stripes(self) -> tuple[int, ...]:
@@ -129,13 +133,13 @@ class _Glimpse(NamedTuple):
     detail: list[np.ndarray]  # the middle of the first image, at each level
 
 
-def _glimpse(blocks: list[Block], pattern: np.ndarray | None, levels: list[Grid], small: int) -> _Glimpse:
+def _glimpse(blocks: list[Block], read: Reader, levels: list[Grid], small: int) -> _Glimpse:
     total = np.zeros((blocks[0].layout.inner[1], *levels[0].shape), np.float32)
     seen: np.ndarray | int = 0
     rows: list[tuple[np.ndarray, ...]] = []
     detail: list[np.ndarray] = []
     for number, block in enumerate(blocks):
-        pixels = read(block, pattern)
+        pixels = read(block)
         flat = pixels.reshape(*pixels.shape[:2], -1)
         rims = np.concatenate([pixels[..., [0, -1], :], pixels[..., [0, -1]].swapaxes(-1, -2)], -1)
         sample = flat[..., :: 1 + 2 * (flat.shape[2] // 4096)].copy()
@@ -183,6 +187,20 @@ def _faults(
     return pattern if faulty or spectra else None, spectra
 
 
+def _padding(rims: np.ndarray, crops: np.ndarray) -> np.ndarray | None:
+    """The one value of much of the rims and hardly any of the middle, as an earlier alignment leaves it.
+
+    A rim that is nearly all one value is a specimen's background instead, and its outline counts.
+    """
+    values, counts = np.unique(rims[:, 0][np.isfinite(rims[:, 0])], return_counts=True)
+    if not 0.05 < counts.max(initial=0) / rims[:, 0].size < 0.85:
+        return None
+    image, place = np.argwhere(rims[:, 0] == values[counts.argmax()])[0]
+    height, width = (size // 4 for size in crops.shape[-2:])
+    inner = crops[:, 0, :, height : -height or None, width : -width or None]
+    return rims[image, :, place] if np.mean(inner == rims[image, 0, place]) < 0.002 else None
+
+
 def _range(values: np.ndarray, mean: np.ndarray) -> tuple[float, float]:
     """Where a channel's values begin and how far they reach, a few extremes aside."""
     ordered = np.sort(values[np.isfinite(values)])
@@ -207,8 +225,8 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
     blocks = stack.blocks(24)
     halves = [half for half in (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]) if half]
 
-    def look(pattern: np.ndarray | None) -> Steps[tuple[np.ndarray, list[_Glimpse]]]:
-        parts = yield from run(stack, partial(_glimpse, pattern=pattern, levels=levels, small=small), halves)
+    def look(read: Reader) -> Steps[tuple[np.ndarray, list[_Glimpse]]]:
+        parts = yield from run(stack, partial(_glimpse, read=read, levels=levels, small=small), halves)
         mean = parts[0].total
         for part in parts[1:]:
             mean += part.total
@@ -216,11 +234,17 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
             mean /= sum(part.seen for part in parts)
         return fill(mean) if has_gaps(mean) else mean, parts
 
-    mean, parts = yield from look(None)
+    mean, parts = yield from look(Reader())
+    if (
+        padding := _padding(
+            *(np.concatenate([getattr(part, name) for part in parts]) for name in ("rims", "crops"))
+        )
+    ) is not None:
+        mean, parts = yield from look(Reader(None, padding))
     noise = roughness(np.concatenate([part.crops for part in parts]))
     pattern, spectra = _faults(mean, noise, sum(len(block.index) for block in blocks))
     if pattern is not None:
-        mean, parts = yield from look(pattern)
+        mean, parts = yield from look(Reader(pattern, padding))
     values, rims, thumbnails = (
         np.concatenate([getattr(part, name) for part in parts]) for name in ("values", "rims", "thumbnails")
     )
@@ -237,4 +261,14 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
             np.ix_(*(np.arange(n) // int(s) for n, s in zip(stack.shape, levels[small].step, strict=True)))
         ]
     detail = [_detail(np.tensordot(weights, level, (0, 1))) for level in parts[-1].detail]
-    return Camera(use, low, span, noise, detail - 0.1 * np.array(floors), endless, pattern, spectra, frame)
+    return Camera(
+        use,
+        low,
+        span,
+        noise,
+        detail - 0.1 * np.array(floors),
+        endless,
+        Reader(pattern, padding),
+        spectra,
+        frame,
+    )

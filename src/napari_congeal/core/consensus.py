@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import fft
@@ -10,6 +11,9 @@ from .density import Density
 from .filters import correlate, fill, gaussian, has_gaps
 from .grid import Grid
 from .parallel import each
+
+if TYPE_CHECKING:
+    from .camera import Camera
 
 _DERIVATIVE = np.array([-1, 9, -45, 0, 45, -9, 1]) / 60
 # From undoing the blur of the sampler's B-spline, for clean data, to smoothing much further, for noisy data.
@@ -25,21 +29,52 @@ def _response(taps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
     return waves.real + waves.imag
 
 
-def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndarray, float, float]:
+class _Filter(NamedTuple):
+    taps: np.ndarray
+    scale: float  # makes Σ G² equal Σ G · (the true gradient), so that steps have the right length
+    colour: float  # the noise power that G meets, per unit of an image's variance
+    grain: float  # the part of G² that is the mean's own noise
+
+
+def _patches(mean: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """Patches of a (Z, Y, X) mean, and how many like it each stands for.
+
+    The busiest are all taken, since the detail may be a few specks, and the emptier ones ever more sparsely.
+    """
+    sample, seen = mean[:, ::2, ::2], count[:, ::2, ::2]
+    busy = np.zeros(np.add(sample.shape, [0, *(-np.array(sample.shape[1:]) % (_PATCH // 2))]), np.float32)
+    busy[:, 1 : sample.shape[1] - 1, 1 : sample.shape[2] - 1] = (
+        (sample[:, 2:, 2:] - sample[:, :-2, :-2]) ** 2 + (sample[:, 2:, :-2] - sample[:, :-2, 2:]) ** 2
+    ) * seen[:, 1:-1, 1:-1] ** 3  # where few images saw it, it is only noisy
+    # Each patch-sized box offers the busiest of its nine cells.
+    cell = _PATCH // 6
+    boxes = len(busy), *(size // (3 * cell) for size in busy.shape[1:])
+    sums = busy.reshape(-1, cell, busy.shape[-1]).sum(1).reshape(-1, cell) @ np.ones(cell, np.float32)
+    cells = sums.reshape(-1, 3, boxes[2], 3).swapaxes(1, 2).reshape(*boxes, 9)
+    ranked = np.argsort(-cells.max(-1), axis=None, kind="stable")
+    strata = np.array_split(ranked, np.unique(np.geomspace(1, len(ranked), 16, endpoint=False).astype(int)))
+    strata = [stratum for stratum in strata if len(stratum)]
+    chosen = np.unravel_index([stratum[len(stratum) // 2] for stratum in strata], boxes)
+    index = []
+    for box, within, size in zip(
+        chosen[1:], divmod(cells[chosen].argmax(-1), 3), mean.shape[1:], strict=True
+    ):
+        length = min(_PATCH, size)
+        start = (3 * box + within) * 2 * cell + cell - length // 2
+        index.append(np.add.outer(start.clip(0, size - length), np.arange(length)))
+    return mean[chosen[0][:, None, None], index[0][:, :, None], index[1][:, None, :]], list(map(len, strata))
+
+
+def _best_filter(mean: np.ndarray, count: np.ndarray, single: float, noise: float) -> _Filter:
     """The in-plane filter that gives the most informative gradient G of a noisy mean (Z, Y, X).
 
-    `noise` is the mean's variance. `single` is an image's, raised as far as aliasing averages out. Also
-    returned: the scale that makes Σ G² equal Σ G · (the true gradient), so that steps have the right
-    length, and the noise power that G meets, per unit of variance.
+    `noise` is the mean's variance. `single` is an image's, raised as far as aliasing averages out.
     """
-    height, width = (min(_PATCH, size) for size in mean.shape[1:])
-    patches = mean[:, : mean.shape[1] // height * height, : mean.shape[2] // width * width]
-    patches = patches.reshape(-1, height, mean.shape[2] // width, width).swapaxes(1, 2)
-    busiest = np.argsort(-patches[..., ::5, ::5].var((2, 3)), axis=None, kind="stable")[:12]
-    patches = patches[np.unravel_index(busiest, patches.shape[:2])]
+    patches, weights = _patches(mean, count)
+    height, width = patches.shape[1:]
     window = np.outer(np.hanning(height + 2)[1:-1], np.hanning(width + 2)[1:-1]).astype(np.float32)
     spectra = fft.fft2((patches - patches.mean((1, 2), keepdims=True)) * window)
-    power = (spectra.real**2 + spectra.imag**2).mean(0) / (window**2).sum()
+    power = np.average(spectra.real**2 + spectra.imag**2, 0, weights) / (window**2).sum()
 
     ky, kx = (2 * np.pi * fft.fftfreq(size) for size in (height, width))
     colour = np.outer(*(_response(np.array([1, 4, 1]) / 6, k) ** 2 for k in (ky, kx)))
@@ -52,22 +87,29 @@ def _best_filter(mean: np.ndarray, single: float, noise: float) -> tuple[np.ndar
     fy, fx = (np.array([_response(taps, k) for taps in _FILTERS]) for k in (ky, kx))
     energy = np.add.outer(dy**2, dx**2) * power + 1e-30
     signal = ((fy @ (np.add.outer(dy * ky, dx * kx) * (power - noise * colour))) * fx).sum(1)
+    # The patches were picked for being busy, and the spectrum is only a sample: count on the least it shows.
+    signal -= np.sqrt(((fy**2 @ (np.add.outer(dy * ky, dx * kx) * noise * colour) ** 2) * fx**2).sum(1))
     total, variance = (((fy**2 @ e) * fx**2).sum(1) for e in (energy, energy * colour))
     # Detail near the Nyquist frequency aliases, in the camera and in the sampler, and so shifts falsely.
     ay, ax = (np.abs(d) * (np.abs(k) / (2 * np.pi - np.abs(k))) ** 4 for d, k in ((dy, ky), (dx, kx)))
     bias = ((fy @ (np.add.outer(ay, ax) * (power - noise * colour))) * fx).sum(1)
     error = (2 * single * variance * power.size / mean.size + 2 * bias**2) / np.maximum(signal, 1e-15) ** 2
-    best = np.argmin(
-        np.where(signal < 4 * total, error, np.inf)
-    )  # not one that leaves only a trace of the scene
-    return _FILTERS[best], float(np.clip(signal[best] / total[best], 0.5, 4)), variance[best] / total[best]
+    error[(signal <= 0) | (signal > 4 * total)] = np.inf  # such a filter leaves a mere trace of the scene
+    best = np.argmin(error) if np.isfinite(error).any() else -1 if (signal <= 0).all() else 0
+    grain = fy[best] ** 2 @ (np.add.outer(dy**2, dx**2) * noise * colour) @ fx[best] ** 2
+    scale = np.clip(signal[best] / total[best], 0.5, 4)
+    return _Filter(_FILTERS[best], scale, variance[best] / total[best], min(grain / total[best], 1))
 
 
-def _slope(image: np.ndarray, axis: int, taps: np.ndarray, scale: float) -> np.ndarray:
+def _slope(image: np.ndarray, count: np.ndarray, best: _Filter, axis: int, step: float) -> np.ndarray:
     """The derivative of a (Z, Y, X) image along an axis, filtered in the plane."""
     for along in range(axis > 0, 3):
-        smooth = taps if along else [1]
-        image = correlate(image, np.convolve(smooth, _DERIVATIVE * scale) if along == axis else taps, along)
+        taps = best.taps if along else np.ones(1)
+        image = correlate(
+            image, np.convolve(taps, _DERIVATIVE * best.scale / step) if along == axis else taps, along
+        )
+    if best.grain > 0.05:  # it is noisier still where few images saw it
+        image *= count / (count + np.float32(best.grain) * (count.max() - count) + np.float32(1e-9))
     return image
 
 
@@ -87,9 +129,9 @@ class Consensus:
         cls,
         density: Density,
         variance: np.ndarray,
-        noise: np.ndarray,
+        camera: "Camera",
+        pixels: Grid,
         tile: int,
-        stripes: tuple[int, ...],
         aliasing: float,
     ) -> "Consensus":
         """Summarise a full density. `variance` is that of one image about the mean, for each channel."""
@@ -100,18 +142,15 @@ class Consensus:
             *(np.minimum(np.arange(0, n, t) + t // 2, n - 1) for n, t in zip(grid.shape, box, strict=True))
         )
         counts = np.ascontiguousarray(count[:, middles[0], middles[1], middles[2]].reshape(len(count), -1))
-        filled, colour = fill(mean) if has_gaps(mean) else mean, np.ones(len(mean))
-        filters = []
-        for c, image in enumerate(filled):
-            taps, scale, colour[c] = _best_filter(
-                image, variance[c] / aliasing**2, variance[c] / max(counts[c].mean(), 1)
-            )
-            filters.append((taps, scale))
+        noise, stripes = camera.noise_at(pixels), camera.stripes
+        filled, noises = fill(mean) if has_gaps(mean) else mean, variance / np.maximum(counts.mean(1), 1)
+        filters = list(map(_best_filter, filled, count, variance / aliasing**2, noises))
+        colour = np.array([best.colour for best in filters])
 
         def gradient(axis: int) -> np.ndarray:
             planes = [
-                _slope(image, axis, taps, scale / grid.step[axis])
-                for image, (taps, scale) in zip(filled, filters, strict=True)
+                _slope(*channel, axis, grid.step[axis])
+                for channel in zip(filled, count, filters, strict=True)
             ]
             slopes = np.stack(planes) if len(planes) > 1 else planes[0][None]
             for along in stripes:  # what is left of the camera's stripes then cannot steer
@@ -121,7 +160,7 @@ class Consensus:
 
         *deep, down, across = each(gradient, range(grid.shape[0] == 1, 3))
         guide = (deep[0] if deep else np.zeros(mean.shape, np.float32), down, across, mean)
-        return cls(density, guide, box, counts, colour, variance + 1e-9, noise, stripes)
+        return cls(density, guide, box, counts, colour, variance + 1e-9, noise * camera.span**2, stripes)
 
     @classmethod
     def around(
@@ -129,15 +168,15 @@ class Consensus:
         mean: np.ndarray,
         grid: Grid,
         variance: np.ndarray,
-        noise: np.ndarray,
+        camera: "Camera",
+        pixels: Grid,
         tile: int,
-        stripes: tuple[int, ...],
     ) -> "Consensus":
         """The consensus of many images that are all the (1, C, ...) `mean`."""
         density = Density.around(grid, mean.shape[1], 0.2, 4)
         density.add(mean, np.ones(1))
         density.table *= 32
-        return cls.of(density, variance, noise, tile, stripes, aliasing=0.3)
+        return cls.of(density, variance, camera, pixels, tile, aliasing=0.3)
 
     def without_stripes(self, patterns: np.ndarray) -> np.ndarray:
         """The patterns, less whatever part of their residual is constant along a stripe."""

@@ -27,15 +27,6 @@ from .warps import Warps
 _TABLE_BYTES = 2**25
 
 
-def lattice(warps: Warps, pixels: Grid, spare: int = 1) -> Grid:
-    """A grid with a level's step that holds the images, but for the `spare` outermost on each side."""
-    middle, spare = pixels.corners().mean(0), min(spare, (len(warps) - 1) // 2)
-    centres = np.sort((np.linalg.inv(warps.matrices) @ middle - middle)[:, :3] / pixels.step, 0)
-    low, high = np.rint(centres[[spare, -1 - spare]]).astype(int)
-    shape, origin = pixels.shape + high - low, pixels.origin + low * pixels.step
-    return Grid(tuple(shape.tolist()), tuple(origin), pixels.step)
-
-
 def _balanced(before: Fit, after: Fit, misfit: np.ndarray, trusted: np.ndarray, use: np.ndarray) -> Fit:
     """Hold the common gain and background, which the data leave free, and weigh the images anew."""
     change = after.gain / before.gain
@@ -85,6 +76,7 @@ class Ensemble:
     consensus: Consensus = field(init=False)
     reports: dict[int, Report] = field(default_factory=dict)  # the last of each level
     sweeps: list[Sweep] = field(default_factory=list)
+    groups: np.ndarray | None = None  # (K,): not 0 for images that agree only with a group of their own
 
     def __post_init__(self) -> None:
         self.variance = np.full(len(self.camera.use), 0.25**2)  # σ is annealed from wide
@@ -117,7 +109,7 @@ class Ensemble:
 
     def _density(self, breadth: float, endless: bool) -> Steps[tuple[Density, Fit]]:
         """The density, with a kernel `breadth` times the residual's spread, and the fit that it holds."""
-        grid, use = lattice(self.fit.warps[self.trusted], self.pixels), self.camera.use
+        grid, use = self.fit.warps[self.trusted].lattice(self.pixels), self.camera.use
         level, area = min(self.reports, default=self.level), math.prod(self.pixels.shape)
         last = self.reports[level][self.trusted] if self.reports else None
         # It takes as many images as make it clean: more if they are noisy, varied or spread out, or cheap.
@@ -164,8 +156,8 @@ class Ensemble:
         camera, trusted = self.camera, self.trusted
         # A kernel a few times the residual's spread is as efficient as least squares on Gaussian noise.
         density, held = yield from self._density(3.0, camera.endless)
-        noise, tile = camera.noise_at(self.pixels) * camera.span**2, tile or tile_side(self.pixels)
-        self.consensus = Consensus.of(density, self.variance, noise, tile, camera.stripes, self._aliasing())
+        tile = tile or tile_side(self.pixels)
+        self.consensus = Consensus.of(density, self.variance, camera, self.pixels, tile, self._aliasing())
         settled = 0.4 * max(self.pixels.step[1:]) if move else np.inf
         fit, reports = yield from self._map(
             descend, held, consensus=self.consensus, family=family, endless=camera.endless, settled=settled

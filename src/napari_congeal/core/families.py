@@ -18,7 +18,7 @@ class Step(NamedTuple):
     warps: Warps
     shifts: np.ndarray  # (B, tiles, 3): how far the step moves each tile
     error: np.ndarray  # (B,): the standard error of the warp
-    evidence: np.ndarray  # (B, 2): whatever the family's `tuned` needs
+    evidence: np.ndarray  # (B, 2): for a prior, how many parameters the data decided, and their energy
 
 
 class Family(Protocol):

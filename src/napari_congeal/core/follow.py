@@ -14,7 +14,7 @@ from .fit import Fit
 from .gauss_newton import Report
 from .locate import FOUND, SURE, Target, features
 from .parallel import Steps, run
-from .pyramid import reduce, reduced
+from .pyramid import Reader, reduce, reduced
 from .resample import Sampler
 from .schedule import Schedule, Stage
 from .search import search
@@ -32,7 +32,7 @@ class Course:
     enough: float  # the score from which the search over all shifts is believed
     stages: list[tuple[Stage, Consensus]]
     camera: Camera
-    pattern: np.ndarray | None
+    read: Reader
 
     @classmethod
     def to(
@@ -40,7 +40,7 @@ class Course:
         reference: Reference,
         schedule: Schedule,
         camera: Camera,
-        pattern: np.ndarray | None,
+        read: Reader,
         last: Consensus | None = None,
     ) -> "Course":
         """Each level is made from the reference's mean, but for the `last` consensus if that is at hand."""
@@ -57,19 +57,12 @@ class Course:
         ) + wanted:
             pixels = schedule.levels[stage.level]
             variance = camera.carried(reference.variance, schedule.levels[0], pixels)
-            noise, tile = camera.noise_at(pixels) * camera.span**2, stage.tile or tile_side(pixels)
-            stages.append(
-                (
-                    stage,
-                    Consensus.around(
-                        means[stage.level], grids[stage.level], variance, noise, tile, camera.stripes
-                    ),
-                )
-            )
+            mean, tile = means[stage.level], stage.tile or tile_side(pixels)
+            stages.append((stage, Consensus.around(mean, grids[stage.level], variance, camera, pixels, tile)))
         stages[-1] = stages[-1][0], last or stages[-1][1]
         # Against a consensus of specimens, as among them, a weak peak is more often a likeness of parts.
         alike = reference.variance @ camera.use < 4 * camera.noise_at(schedule.levels[0]) @ camera.use
-        return cls(schedule, target, FOUND if alike else SURE, stages, camera, pattern)
+        return cls(schedule, target, FOUND if alike else SURE, stages, camera, read)
 
     def follow(self, stack: Stack, fit: Fit) -> Steps[tuple[Fit, dict[int, Report]]]:
         """Align every image, reading the stack once. `fit` says where they are expected."""
@@ -85,7 +78,7 @@ class Course:
 
     def _run(self, blocks: list[Block], fit: Fit) -> tuple[Fit, dict[int, Report]]:
         schedule, use, reports = self.schedule, self.camera.use, {}
-        images = reduced(blocks, self.pattern, schedule.levels)
+        images = reduced(blocks, self.read, schedule.levels)
         fit = replace(fit, weight=np.zeros(len(fit)))  # they have no part in the consensus
         if schedule.searches:
             matrices, step = fit.warps.matrices.copy(), schedule.levels[schedule.located].step

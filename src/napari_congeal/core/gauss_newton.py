@@ -120,12 +120,14 @@ def step(
         moved = np.sqrt(np.einsum("kta,kta,kt->k", shifts, shifts, information).clip(0) / total)
 
     match = (s.both @ use / np.sqrt((s.mine @ use) * (s.others @ use) + 1e-12)).clip(-1, 1)
+    # Each parameter of a spline adds about one to the square of the score, even for noise.
+    score = np.arctanh(0.999 * match) * np.sqrt(s.samples @ use)
     report = Report(
         moved=moved,
         error=error,
         excess=excess,
         match=match,
-        score=np.arctanh(0.999 * match) * np.sqrt(s.samples @ use),
+        score=np.sign(score) * np.sqrt((score**2 - evidence[:, 0].clip(0)).clip(0)),
         variance=s.variance,
         misfit=(s.variance / (1 - s.share * fit.weight[:, None]) ** 2) @ use,
         rejected=s.rejected @ use,

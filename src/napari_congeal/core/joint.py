@@ -3,18 +3,21 @@
 import math
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 from .bending import Bending
 from .camera import Camera
-from .ensemble import Ensemble, lattice
+from .ensemble import Ensemble
+from .families import Linear
 from .fit import Fit
+from .groups import join_groups
 from .locate import FOUND, Located, features, locate, turn
 from .order import linked
 from .parallel import Steps, relay
 from .pattern import refined
-from .pyramid import Pyramid
+from .pyramid import Pyramid, Reader
 from .schedule import Schedule
 from .stack import Stack
 from .warps import Warps
@@ -34,13 +37,15 @@ def key_count(stack: Stack) -> int:
 
 def _locate(
     pyramid: Pyramid, schedule: Schedule, camera: Camera
-) -> Steps[tuple[Schedule, Warps, np.ndarray]]:
-    """First warps, from the coarsest level that is sure of them, and which images were found."""
+) -> Steps[tuple[Schedule, Warps, np.ndarray, np.ndarray]]:
+    """First warps, from the coarsest level that is sure of them; which were found, and their features."""
     best: tuple[float, int, np.ndarray, Located] | None = None
-    for level in range(schedule.located, -1, -1):
+    for level, even in product(range(schedule.located, -1, -1), (True, False)):
         if best and (best[0] > 2 * FOUND or math.prod(pyramid.levels[level].shape) > 300**2):
             break
-        parts = yield from pyramid.map(level, partial(features, use=camera.use, stripes=camera.stripes))
+        parts = yield from pyramid.map(
+            level, partial(features, use=camera.use, stripes=camera.stripes, even=even)
+        )
         found = yield from locate(images := np.concatenate(parts))
         if best is None or np.median(found.scores) > best[0] + 1:
             best = np.median(found.scores), level, images, found
@@ -57,20 +62,21 @@ def _locate(
         replace(schedule, located=level, ordered=ordered, anchor=warps if evolving else None),
         warps,
         scores > FOUND,
+        images,
     )
 
 
 def _begin(
-    stack: Stack, schedule: Schedule, camera: Camera, pattern: np.ndarray | None, start: Warps | None
+    stack: Stack, schedule: Schedule, camera: Camera, reader: Reader, start: Warps | None
 ) -> Steps[tuple[Schedule, Ensemble]]:
     """The key images, aligned on the coarse levels."""
     pyramid = yield from part(
-        0, 0.3, Pyramid.build(stack, stack.blocks(key_count(stack)), schedule.levels, pattern)
+        0, 0.3, Pyramid.build(stack, stack.blocks(key_count(stack)), schedule.levels, reader)
     )
     warps = Warps(start.matrices[pyramid.index]) if start else Warps.identity(len(pyramid.index))
     found, family, searches = np.ones(len(warps), bool), schedule.family, schedule.searches and not start
     if searches:
-        schedule, warps, found = yield from part(0.3, 0.5, _locate(pyramid, schedule, camera))
+        schedule, warps, found, images = yield from part(0.3, 0.5, _locate(pyramid, schedule, camera))
     trusted = found if found.sum() >= max(2, len(found) / 4) else np.ones_like(found)
     ensemble = Ensemble(
         pyramid,
@@ -89,7 +95,21 @@ def _begin(
         ensemble.go_to(level)
         if schedule.settings.stages != "search":
             yield from part(0.7, 1, ensemble.converge(family, 12))
+    if searches and not schedule.anchor and schedule.settings.stages == "both":
+        yield from part(1, 1, _unite(ensemble, family, images))
     return schedule, ensemble
+
+
+def _unite(ensemble: Ensemble, family: Linear, images: np.ndarray) -> Steps[None]:
+    """Bring together any groups that the images have fallen into, or else take note of them."""
+    warps, pixels, trusted = ensemble.fit.warps, ensemble.pixels, ensemble.trusted
+    compact = math.prod(warps[trusted].lattice(pixels).shape) < 1.4 * math.prod(pixels.shape)
+    if compact and ensemble.report.match[trusted].min() > 0.95:
+        return
+    joined, ensemble.groups = join_groups(images, warps, pixels)
+    if joined is not warps:
+        ensemble.fit = replace(ensemble.fit, warps=family.centred(joined, trusted))
+        yield from ensemble.converge(family, 12)
 
 
 def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
@@ -98,7 +118,12 @@ def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
     still = Ensemble(ensemble.pyramid, camera, fit, ensemble.trusted, ensemble.level)
     yield from still.expose()
     noise = np.minimum(camera.noise_at(ensemble.pixels), 0.9 * ensemble.variance)
-    return bool((still.variance - noise) @ camera.use > 2 * (ensemble.variance - noise) @ camera.use)
+    before, after = (1 - np.median(each.report.match[each.trusted]) for each in (still, ensemble))
+    # A bright counter or timestamp can swamp the variance, and noise the match: either is enough.
+    return bool(
+        before > 1.5 * after
+        or (still.variance - noise) @ camera.use > 2 * (ensemble.variance - noise) @ camera.use
+    )
 
 
 def begin(
@@ -107,14 +132,13 @@ def begin(
     """The coarse alignment, without what seems to be the camera's frame if the rest then moves as one."""
     if camera.frame is not None:
         pattern = (
-            np.zeros((stack.channels, *stack.shape), np.float32) if camera.pattern is None else camera.pattern
+            np.zeros((stack.channels, 1, 1, 1), np.float32) if camera.pattern is None else camera.pattern
         )
-        tried = yield from _begin(
-            stack, schedule, camera, np.where(camera.frame, np.float32(np.nan), pattern), start
-        )
+        reader = replace(camera.reader, pattern=np.where(camera.frame, np.float32(np.nan), pattern))
+        tried = yield from _begin(stack, schedule, camera, reader, start)
         if (yield from _follows_scene(tried[1])):
             return tried
-    return (yield from _begin(stack, schedule, camera, camera.pattern, start))
+    return (yield from _begin(stack, schedule, camera, camera.reader, start))
 
 
 def _search_alone(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
@@ -129,7 +153,9 @@ def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
     """Let neighbours correct each other, if the specimen changes so much that the consensus is vague."""
     pyramid, camera, warps = ensemble.pyramid, ensemble.camera, ensemble.fit.warps
     changing = ensemble.variance @ camera.use > 4 * camera.noise_at(ensemble.pixels) @ camera.use
-    vague = schedule.anchor or (changing and np.median(ensemble.report.error) > 0.25)
+    # Distant images that now match had only turned too far for the search over shifts.
+    anchor = schedule.anchor if np.median(ensemble.reports[schedule.located].match) < 0.6 else None
+    vague = anchor or (changing and np.median(ensemble.report.error) > 0.25)
     level = min(
         schedule.located,
         max(pyramid.first_held, sum(math.prod(grid.shape) > 200**2 for grid in pyramid.levels)),
@@ -142,7 +168,7 @@ def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
             "family": schedule.family,
             "variance": np.median(report.variance, 0),
         }
-        warps = yield from linked(images, warps, schedule.anchor or warps, report.match, **shared)
+        warps = yield from linked(images, warps, anchor or warps, report.match, **shared)
         ensemble.fit = replace(ensemble.fit, warps=warps)
         yield from ensemble.gauss_newton(schedule.family, move=False)
 
@@ -152,7 +178,7 @@ def _polish(ensemble: Ensemble) -> Steps[None]:
     pyramid, camera = ensemble.pyramid, ensemble.camera
     noise = camera.noise * camera.span**2
     pattern = yield from refined(pyramid, ensemble.fit, ensemble.consensus, camera.spectra, noise)
-    ensemble.pyramid = replace(pyramid, pattern=pattern)
+    ensemble.pyramid = replace(pyramid, read=replace(pyramid.read, pattern=pattern))
 
 
 def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
@@ -161,7 +187,7 @@ def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
         yield from _search_alone(ensemble, schedule)
         return None
     warps = ensemble.fit.warps[ensemble.trusted]
-    covered = lattice(warps, schedule.levels[0], spare=1 + len(warps) // 25)
+    covered = warps.lattice(schedule.levels[0], spare=1 + len(warps) // 25)
     stages = schedule.stages(covered, schedule.settings.stiffness)[1:]
     # The camera's pattern is the clearer the better the images are aligned, and the other way round.
     # It takes a pixel or so of motion to tell the two apart.
@@ -181,7 +207,9 @@ def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
             ensemble.fit = replace(ensemble.fit, warps=family.adopt(ensemble.fit.warps))
             if stiffness and not family.chosen:  # not so stiff that finer knots get no hearing
                 family = replace(family, stiffness=min(stiffness, 1e4))
-        family = yield from part(here, end, ensemble.converge(family, 6 if level else 4, tile))
+        family = yield from part(
+            here, end, ensemble.converge(family, (6 if level else 4) if tile else 10, tile)
+        )
         stiffness = family.stiffness if isinstance(family, Bending) else None
     if schedule.ordered and stiffness is None:
         yield from part(1, 1, _link_neighbours(ensemble, schedule))

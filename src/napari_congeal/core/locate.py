@@ -18,8 +18,13 @@ SURE = 11.0  # the score that no likeness of mere parts reaches
 _SAMPLE = 2.3  # pixels along each axis to one independent sample of the features
 
 
-def features(images: np.ndarray, use: np.ndarray, stripes: tuple[int, ...] = ()) -> np.ndarray:
-    """Band-passed (B, C, Z, Y, X) images of even contrast and unit variance, 0 where nothing was seen."""
+def features(
+    images: np.ndarray, use: np.ndarray, stripes: tuple[int, ...] = (), even: bool = True
+) -> np.ndarray:
+    """Band-passed (B, C, Z, Y, X) images of unit variance, 0 where nothing was seen.
+
+    `even` contrast keeps bright debris from deciding, but drowns a few faint spots in the noise around them.
+    """
     images = images[:, use > 0]
     seen = np.isfinite(images) if has_gaps(images) else None
 
@@ -36,8 +41,9 @@ def features(images: np.ndarray, use: np.ndarray, stripes: tuple[int, ...] = ())
     peak = np.abs(band).max((2, 3, 4), keepdims=True)
     size = np.abs(images if seen is None else np.where(seen, images, 0)).max((2, 3, 4), keepdims=True)
     band *= (peak > 4e-6 * size) / (peak + np.float32(1e-37))  # a constant image leaves only rounding
-    contrast = smooth(np.abs(band), 2.6)
-    band /= contrast + contrast.mean((2, 3, 4), keepdims=True) / 2 + np.float32(1e-9)
+    if even:
+        contrast = smooth(np.abs(band), 2.6)
+        band /= contrast + contrast.mean((2, 3, 4), keepdims=True) / 2 + np.float32(1e-9)
     for axis in (2, 3, 4):
         if (
             size := band.shape[axis]

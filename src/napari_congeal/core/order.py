@@ -25,9 +25,7 @@ def _link(
     """The warp from the first image of a pair to the second, and their match."""
     fit = Fit.plain(Warps(np.array([np.eye(4), guess])), camera.low, camera.span)
     first = fit[:1].patterns(Sampler.of(pair[:1], smooth=True), pixels, pixels)
-    consensus = Consensus.around(
-        first, pixels, variance, camera.noise_at(pixels) * camera.span**2, tile_side(pixels), camera.stripes
-    )
+    consensus = Consensus.around(first, pixels, variance, camera, pixels, tile_side(pixels))
     fit.weight[:] = 0
     # From no motion and from the guess, since either may be in the wrong basin.
     fit, report = descend(

@@ -10,7 +10,7 @@ from .consensus import Consensus
 from .filters import blur, correlate, fill
 from .fit import Fit
 from .parallel import Steps, add_up
-from .pyramid import Pyramid, read
+from .pyramid import Pyramid, Reader
 from .resample import PREFILTER
 from .stack import Block
 
@@ -89,10 +89,10 @@ class Spectrum:
 
 
 def _residuals(
-    block: Block, fit: Fit, *, pattern: np.ndarray, scene: np.ndarray, consensus: Consensus, noise: np.ndarray
+    block: Block, fit: Fit, *, read: Reader, scene: np.ndarray, consensus: Consensus, noise: np.ndarray
 ) -> np.ndarray:
     """The weighted sum of a block's residuals in the camera's frame, and the sum of the weights."""
-    images, grid = read(block, pattern), consensus.grid
+    images, grid = read(block), consensus.grid
     model = fit.warps.push(fit.expose(scene.repeat(len(fit), 0), grid), grid, images.shape[2:])
     residual = images - model
     weight = (fit.weight > 0)[:, None, None, None, None] / (
@@ -109,13 +109,13 @@ def refined(
     noise: np.ndarray,
 ) -> Steps[np.ndarray]:
     """The pyramid's pattern, corrected by the aligned images' mean residual in the camera's frame."""
-    assert pyramid.pattern is not None
+    assert pyramid.read.pattern is not None
     scene = fill(consensus.mean[None])
     for axis in np.flatnonzero(np.array(scene.shape[2:]) > 1):
         scene = correlate(scene, PREFILTER, int(axis) + 2)  # undoes the smoothing of the fit's sampler
     # That filter rings at the edges of what was seen.
     scene[0][~ndimage.minimum_filter(np.isfinite(consensus.mean), (1, 1, 7, 7), mode="constant")] = np.nan
-    call = partial(_residuals, pattern=pyramid.pattern, scene=scene, consensus=consensus, noise=noise)
+    call = partial(_residuals, read=pyramid.read, scene=scene, consensus=consensus, noise=noise)
     ends = np.cumsum([len(block.index) for block in pyramid.blocks])
     total, weight = yield from add_up(
         pyramid.stack,
@@ -124,7 +124,7 @@ def refined(
         [fit[end - len(block.index) : end] for block, end in zip(pyramid.blocks, ends, strict=True)],
     )
 
-    pattern, used = pyramid.pattern.copy(), fit[fit.weight > 0]
+    pattern, used = pyramid.read.pattern.copy(), fit[fit.weight > 0]
     height, width = pattern.shape[2:]
     shifts = (used.warps.matrices - np.eye(4)) @ pyramid.levels[0].corners().mean(0)
     down, across = (

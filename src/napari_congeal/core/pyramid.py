@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .filters import halve
+from .filters import correlate, halve
 from .grid import Grid
 from .parallel import Steps, hold, run
 from .stack import BLOCK_PIXELS, Block, Stack
@@ -36,16 +36,26 @@ def reduce(pixels: np.ndarray, levels: Sequence[Grid]) -> list[np.ndarray]:
     return reduced
 
 
-def read(block: Block, pattern: np.ndarray | None) -> np.ndarray:
-    """The block without the camera's own pattern."""
-    return block.read() if pattern is None else block.read() - pattern
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """Reads a block without what the camera, or an earlier program, has added."""
+
+    pattern: np.ndarray | None = None  # (C, Z, Y, X): to subtract; NaN for a pixel to ignore
+    padding: np.ndarray | None = None  # (C,): the value that borders were filled with
+
+    def __call__(self, block: Block) -> np.ndarray:
+        pixels = block.read()
+        if self.padding is not None:  # with the pixels beside it, which were interpolated with it
+            filled = (pixels == self.padding[:, None, None, None]).all(1, keepdims=True)
+            pixels = np.where(
+                correlate(correlate(filled, np.ones(5), -1), np.ones(5), -2) > 2, np.float32(np.nan), pixels
+            )
+        return pixels if self.pattern is None else pixels - self.pattern
 
 
-def reduced(
-    blocks: list[Block], pattern: np.ndarray | None, levels: list[Grid], first: int = 0
-) -> list[np.ndarray]:
+def reduced(blocks: list[Block], read: Reader, levels: list[Grid], first: int = 0) -> list[np.ndarray]:
     """The images of several blocks, at each level from the `first`."""
-    parts = [reduce(read(block, pattern), levels)[first:] for block in blocks]
+    parts = [reduce(read(block), levels)[first:] for block in blocks]
     return [np.concatenate(level) for level in zip(*parts, strict=True)]
 
 
@@ -56,9 +66,9 @@ def _on_held(
 
 
 def _on_read(
-    block: Block, *args: Any, fn: Callable[..., Any], pattern: Any, levels: list[Grid], **more: Any
+    block: Block, *args: Any, fn: Callable[..., Any], read: Reader, levels: list[Grid], **more: Any
 ) -> Any:
-    return fn(reduce(read(block, pattern), levels)[-1], *args, **more)
+    return fn(reduce(read(block), levels)[-1], *args, **more)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,23 +78,21 @@ class Pyramid:
     stack: Stack
     blocks: list[Block]
     levels: list[Grid]
-    pattern: np.ndarray | None
+    read: Reader
     first_held: int
     batches: list[list[Block]]
     held: list[Any]
 
     @classmethod
-    def build(
-        cls, stack: Stack, blocks: list[Block], levels: list[Grid], pattern: np.ndarray | None
-    ) -> Steps["Pyramid"]:
+    def build(cls, stack: Stack, blocks: list[Block], levels: list[Grid], read: Reader) -> Steps["Pyramid"]:
         values = sum(len(block.index) for block in blocks) * stack.channels
         room = min(_HELD_BYTES, max(stack.nbytes // 2, 2**21))
         first = max(1, sum(4 * values * math.prod(level.shape) > room for level in levels))
         # Small levels go many images to a call, so that the time is spent in kernels.
         number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (32 * BLOCK_PIXELS)))
         batches = [blocks[a:b] for a, b in pairwise(np.arange(number + 1) * len(blocks) // number)]
-        held = yield from hold(stack, partial(reduced, pattern=pattern, levels=levels, first=first), batches)
-        return cls(stack, blocks, levels, pattern, first, batches, held)
+        held = yield from hold(stack, partial(reduced, read=read, levels=levels, first=first), batches)
+        return cls(stack, blocks, levels, read, first, batches, held)
 
     @property
     def index(self) -> np.ndarray:
@@ -113,7 +121,7 @@ class Pyramid:
                 tasks += [(held, slice(a, b)) for a, b in pairwise(edges)]
                 sizes += np.diff(edges).tolist()
         else:
-            call = partial(_on_read, fn=fn, pattern=self.pattern, levels=self.levels[: level + 1])
+            call = partial(_on_read, fn=fn, read=self.read, levels=self.levels[: level + 1])
             tasks, sizes = [(block,) for block in self.blocks], [len(block.index) for block in self.blocks]
         parts = [slice(a, b) for a, b in pairwise(np.cumsum([0, *sizes]).tolist())]
         calls = [

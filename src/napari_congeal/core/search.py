@@ -11,8 +11,6 @@ from .grid import Grid
 from .resample import Sampler
 from .warps import Warps
 
-_WORTH_A_MOVE = 3.0  # nats; less is within what noise gives
-
 
 def search(
     block: np.ndarray,
@@ -26,26 +24,25 @@ def search(
 ) -> tuple[Fit, np.ndarray]:
     """One sweep with steps of `size` pixels, against a density that holds the images where they are now.
 
-    Returns the new fit and each image's mean of −log p. An image is scored by the nats that the density
-    saves on coding it, against a flat one. The sum is over the image's own area, so a warp gains nothing by
-    shrinking the image or by pushing it off the lattice: what is not coded is distortion.
+    Returns the new fit and each image's mean of −log p. The mean is over the pixels that the image has on the
+    lattice, so a warp gains nothing by merely covering more or fewer of them.
     """
     grid, images = density.grid, Sampler.of(block, smooth=True)
     own = fit.patterns(images, grid, pixels)
-
-    def saving(patterns: np.ndarray, warps: Warps) -> tuple[np.ndarray, np.ndarray]:
-        nats, seen = density.saving(patterns, own, fit.weight, use)
-        return nats * np.linalg.det(warps.matrices), -nats / np.maximum(seen, 1)
-
-    best, surprise = saving(own, fit.warps)
+    nats, seen = density.saving(own, own, fit.weight, use)
+    # A step of one sample meets fresh noise, which moves the sum by about the root of the number of pixels.
+    best, margin = -nats / np.maximum(seen, 1), size / max(grid.step[1:]) / np.sqrt(np.maximum(seen, 1))
     for direction in np.eye(len(family.generators)):
         start = fit.warps
         for sign in (-1, 1):
             trial = family.moved(start, sign * size * direction)
-            nats, rate = saving(replace(fit, warps=trial).patterns(images, grid, pixels), trial)
-            better = nats > best + _WORTH_A_MOVE
-            best, surprise = np.where(better, nats, best), np.where(better, rate, surprise)
+            nats, seen = density.saving(
+                replace(fit, warps=trial).patterns(images, grid, pixels), own, fit.weight, use
+            )
+            rate = -nats / np.maximum(seen, 1)
+            better = rate < best - margin
+            best = np.where(better, rate, best)
             fit = replace(
                 fit, warps=Warps(np.where(better[:, None, None], trial.matrices, fit.warps.matrices))
             )
-    return fit, surprise
+    return fit, best

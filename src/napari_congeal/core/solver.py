@@ -12,7 +12,6 @@ from .camera import Camera, survey
 from .ensemble import Sweep
 from .fit import Fit
 from .follow import Course
-from .gauss_newton import Report
 from .joint import begin, key_count, refine
 from .parallel import SERIAL_BLAS, Steps, relay
 from .pyramid import plan
@@ -28,7 +27,7 @@ class _Outcome(NamedTuple):
     """Every image's fit, still in the frame of the consensus."""
 
     fit: Fit
-    reports: dict[int, Report]
+    verdict: Verdict
     reference: Reference
     pattern: np.ndarray | None
     sweeps: tuple[Sweep, ...] = ()
@@ -71,10 +70,10 @@ def _solve(
     camera = yield from stage("Surveying", 0.03, survey(stack, levels, use))
     schedule = Schedule.of(settings, levels, spacing, camera.detail)
     if reference:
-        course = Course.to(reference.reference, schedule, camera, camera.pattern)
+        course = Course.to(reference.reference, schedule, camera, camera.reader)
         fit = Fit.plain(start or Warps.identity(stack.count), camera.low, camera.span)
         fit, reports = yield from stage("Aligning", 1, course.follow(stack, fit))
-        outcome = _Outcome(fit, reports, reference.reference, camera.pattern)
+        outcome = _Outcome(fit, Verdict.of(reports), reference.reference, camera.pattern)
     else:
         outcome = yield from _jointly(stack, schedule, camera, start, stage)
     return _conclude(outcome, schedule, camera, framed=bool(reference))
@@ -83,11 +82,8 @@ def _solve(
 def _jointly(
     stack: Stack, schedule: Schedule, camera: Camera, start: Warps | None, stage: _Stages
 ) -> Generator[Progress, None, _Outcome]:
-    share = (
-        1
-        if key_count(stack) == stack.count
-        else max(0.1, key_count(stack) / (key_count(stack) + stack.count))
-    )
+    count = key_count(stack)
+    share = 1 if count == stack.count else max(0.1, count / (count + stack.count))
     schedule, ensemble = yield from stage("Searching", 0.35 * share, begin(stack, schedule, camera, start))
     stiffness = yield from stage("Refining", share, refine(ensemble, schedule))
     fit, reports, consensus, pyramid = ensemble.fit, ensemble.reports, ensemble.consensus, ensemble.pyramid
@@ -95,27 +91,30 @@ def _jointly(
     reference = Reference(
         np.ascontiguousarray(consensus.mean), consensus.grid, variance, Warps.identity(1), stiffness
     )
+    groups = ensemble.groups
     if len(fit) < stack.count:
-        keys = pyramid.index[ensemble.trusted]
-        nearest = fit[ensemble.trusted][
-            np.rint(np.interp(np.arange(stack.count), keys, np.arange(len(keys)))).astype(int)
+        rows = np.flatnonzero(ensemble.trusted)
+        nearest = rows[
+            np.rint(np.interp(range(stack.count), pyramid.index[rows], range(len(rows)))).astype(int)
         ]
-        course = Course.to(reference, schedule, camera, pyramid.pattern, consensus)
-        fit, reports = yield from stage(
-            "Aligning", 1, course.follow(stack, replace(nearest, warps=Warps(nearest.warps.matrices)))
+        expected = replace(fit[nearest], warps=Warps(fit.warps.matrices[nearest]))
+        course, groups = (
+            Course.to(reference, schedule, camera, pyramid.read, consensus),
+            None if groups is None else groups[nearest],
         )
-    pattern = camera.pattern
-    if (
-        pattern is not None and pyramid.pattern is not None
-    ):  # as refined, but the frame was only left out of the fit
-        pattern = np.where(np.isnan(pyramid.pattern), pattern, pyramid.pattern)
-    return _Outcome(fit, reports, reference, pattern, tuple(ensemble.sweeps), pyramid.index)
+        fit, reports = yield from stage("Aligning", 1, course.follow(stack, expected))
+    pattern, refined = camera.pattern, pyramid.read.pattern
+    if pattern is not None and refined is not None:  # the camera's frame was left out of the fit only
+        pattern = np.where(np.isnan(refined), pattern, refined)
+    return _Outcome(
+        fit, Verdict.of(reports, groups), reference, pattern, tuple(ensemble.sweeps), pyramid.index
+    )
 
 
 def _conclude(outcome: _Outcome, schedule: Schedule, camera: Camera, framed: bool) -> Solution:
     """Judge the images, and put them in the frame asked for, unless a reference has `framed` them."""
     fit, reference, settings = outcome.fit, outcome.reference, schedule.settings
-    verdict, pin = Verdict.of(outcome.reports), None if framed else settings.pin
+    verdict, pin = outcome.verdict, None if framed else settings.pin
     if not framed and (~verdict.lost).sum() < max(2, len(fit) / 20):  # a few may match by chance
         verdict = replace(verdict, lost=np.ones_like(verdict.lost))
     if not framed and verdict.used.any():
@@ -143,12 +142,10 @@ def _conclude(outcome: _Outcome, schedule: Schedule, camera: Camera, framed: boo
     excess = np.median(verdict.finest.variance[used], 0) / (camera.noise_at(schedule.levels[0]) + 1e-12)
     noise = camera.noise * np.minimum(excess * len(fit) / max(len(fit) - (not framed), 1), 1)
     sigma = max(math.sqrt(np.average(noise, weights=camera.use)), 1e-3)
-    reasons = verdict.reasons(
-        noisy=np.average(excess, weights=camera.use) < 4, side=max(schedule.levels[0].shape)
-    )
+    reasons = verdict.reasons(np.average(excess, weights=camera.use) < 4, max(schedule.levels[0].shape))
     quality = {
         "match": verdict.match,
-        "standard_error": np.where(verdict.lost, np.nan, verdict.finest.error),
+        "standard_error": np.where(verdict.lost, np.nan, verdict.error),
         "gain": np.average(gain / camera.span, 1, camera.use),
         "flagged": reasons != "",
         "reason": reasons,

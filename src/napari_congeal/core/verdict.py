@@ -10,7 +10,13 @@ from .spline import Spline
 from .warps import Warps
 
 _MATCHED = 4.5  # the score above which a match is not chance, even after the warp was fitted to raise it
-_DOUBTFUL = 0.6  # pixels of standard error
+_DOUBTFUL = 0.5  # pixels of standard error
+
+
+def _far_below(match: np.ndarray, usual: np.ndarray | float, share: float) -> np.ndarray:
+    """Under a `share` of the usual match, and well outside the scatter that the images have anyway."""
+    drop = np.arctanh(0.999 * usual) - np.arctanh(0.999 * match)
+    return (match < share * usual) & (drop > 9 * np.median(np.abs(drop)))
 
 
 @dataclass(frozen=True)
@@ -18,22 +24,30 @@ class Verdict:
     match: np.ndarray
     lost: np.ndarray  # shares no detail with the others, so that its warp means nothing
     unlike: np.ndarray  # shares far less than its neighbours do
+    apart: np.ndarray  # belongs to a group that could not be aligned with the largest
     finest: Report
+    error: np.ndarray  # the standard error, from the finest level on which the images match at all
 
     @classmethod
-    def of(cls, reports: dict[int, Report]) -> "Verdict":
+    def of(cls, reports: dict[int, Report], groups: np.ndarray | None = None) -> "Verdict":
         """From the last report of each level. The match is from the finest that noise does not drown."""
         levels = [reports[level] for level in sorted(reports)]
         match = max(levels, key=lambda report: min(np.median(report.score), 12)).match
+        error = max(levels, key=lambda report: min(np.median(report.score), 6)).error
         score = np.max([report.score for report in levels], 0)
         # Small images cannot score high. If most of them match, less is asked of each.
         typical = np.median(score)
         lost = ~(score > (min(_MATCHED, 0.3 * typical) if typical > _MATCHED + 1 else _MATCHED))
         around = np.minimum(ndimage.median_filter(match, 7, mode="mirror"), np.median(match))
-        # How low is too low depends on how much the images differ anyway.
-        drop = np.arctanh(0.999 * around) - np.arctanh(0.999 * match)
-        unlike = (match < 0.6 * around) & (drop > 9 * np.median(np.abs(drop)))
-        return cls(match, lost, unlike & ~lost, levels[0])
+        # A low match may only mean a dim image, unless its residual is more than noise.
+        unlike = _far_below(match, around, 0.3)
+        unlike |= _far_below(match, np.median(match), 0.6) & (
+            levels[0].excess > 2 * np.median(levels[0].excess)
+        )
+        groups = np.zeros(len(match), int) if groups is None else groups
+        # A large group may be a second kind of specimen, which the maps are to show.
+        unlike |= (groups > 0) & (np.bincount(groups)[groups] < len(groups) / 4)
+        return cls(match, lost, unlike & ~lost, groups > 0, levels[0], error)
 
     @property
     def used(self) -> np.ndarray:
@@ -42,17 +56,17 @@ class Verdict:
     def reasons(self, noisy: bool, side: float) -> np.ndarray:
         """Why each image is flagged, or an empty string.
 
-        `noisy` says that the images differ by little more than noise. If they are different specimens
-        there is no true position to be far from, and only an unusual uncertainty is worth a flag, or one
-        that is large beside an image's `side`.
+        Unless the images are merely `noisy`, there is no one true position to be far from. Then only an
+        unusual uncertainty is worth a flag, or one that is large beside an image's `side`.
         """
         report = self.finest
-        doubtful = _DOUBTFUL if noisy else max(_DOUBTFUL, min(3 * np.median(report.error), side / 12))
+        doubtful = _DOUBTFUL if noisy else max(_DOUBTFUL, min(3 * np.median(self.error), side / 12))
         causes = {
             "blank": self.lost & (self.match == 0),
             "matches no other image": self.lost,
+            "not aligned with the largest group": self.apart,
             "matches the others poorly": self.unlike,
-            "position uncertain": report.error > doubtful,
+            "position uncertain": self.error > doubtful,
             "did not settle": report.moved > 2 * doubtful,
         }
         return np.select(list(causes.values()), list(causes), "")

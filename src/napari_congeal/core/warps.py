@@ -33,6 +33,14 @@ class Warps:
     def __getitem__(self, index: np.ndarray | slice) -> "Warps":
         return Warps(self.matrices[index], self.spline and self.spline[index])
 
+    def lattice(self, pixels: Grid, spare: int = 1) -> Grid:
+        """A grid with a level's step that holds the images, but for the `spare` outermost on each side."""
+        middle, spare = pixels.corners().mean(0), min(spare, (len(self) - 1) // 2)
+        centres = np.sort((np.linalg.inv(self.matrices) @ middle - middle)[:, :3] / pixels.step, 0)
+        low, high = np.rint(centres[[spare, -1 - spare]]).astype(int)
+        shape, origin = pixels.shape + high - low, pixels.origin + low * pixels.step
+        return Grid(tuple(shape.tolist()), tuple(origin), pixels.step)
+
     def sample(self, images: Sampler, grid: Grid, pixels: Grid | None = None) -> np.ndarray:
         """The images on a grid of the aligned frame. `pixels` says where a reduced image's samples lie."""
         matrices = self.matrices if pixels is None else np.linalg.inv(pixels.matrix) @ self.matrices
