@@ -48,7 +48,7 @@ def _patches(mean: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, list[int]
     ) * seen[:, 1:-1, 1:-1] ** 3  # where few images saw it, it is only noisy
     # Each patch-sized box offers the busiest of its nine cells.
     cell = _PATCH // 6
-    boxes = len(busy), *(size // (3 * cell) for size in busy.shape[1:])
+    boxes = (np.array(busy.shape) // [1, 3 * cell, 3 * cell]).tolist()
     sums = busy.reshape(-1, cell, busy.shape[-1]).sum(1).reshape(-1, cell) @ np.ones(cell, np.float32)
     cells = sums.reshape(-1, 3, boxes[2], 3).swapaxes(1, 2).reshape(*boxes, 9)
     ranked = np.argsort(-cells.max(-1), axis=None, kind="stable")

@@ -49,7 +49,8 @@ def _best_overlay(main: np.ndarray, group: np.ndarray, least: float) -> np.ndarr
     energy = np.maximum(overlaid(main**2, there) * overlaid(here, group**2), 1e-9)
     alike = overlaid(main, group) / np.sqrt(energy) * (overlaid(here, there) > least * len(main))
     shift = (np.unravel_index(alike.argmax(), alike.shape) + size // 2) % size - size // 2
-    return shift * np.isin(range(3), Grid(main.shape[1:]).free)
+    # Only the same scene correlates this well. A specimen that has changed is no reason to tear the stack.
+    return shift * np.isin(range(3), Grid(main.shape[1:]).free) * (alike.max() > max(0.65, alike[0, 0, 0]))
 
 
 def join_groups(features: np.ndarray, warps: Warps, pixels: Grid) -> tuple[Warps, np.ndarray]:

@@ -169,7 +169,7 @@ def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
             "variance": np.median(report.variance, 0),
         }
         warps = yield from linked(images, warps, anchor or warps, report.match, **shared)
-        ensemble.fit = replace(ensemble.fit, warps=warps)
+        ensemble.fit, ensemble.groups = replace(ensemble.fit, warps=warps), None
         yield from ensemble.gauss_newton(schedule.family, move=False)
 
 
