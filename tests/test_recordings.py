@@ -184,6 +184,14 @@ def test_sections_that_only_their_neighbours_resemble_stay_near():
     assert align(volume).quality.motion.max() < 8
 
 
+def test_a_constant_frame_is_blank_and_takes_its_neighbours_pose():
+    stack = nc.datasets.drifting_micrograph().data
+    stack[17] = stack.min()
+    result = align(stack)
+    assert result.quality.reason[17] == "blank"
+    np.testing.assert_allclose(shifts(result)[17], shifts(result)[[16, 18]].mean(0), atol=1.5)
+
+
 def jumped(jump):
     case = simulate(scene("immunohistochemistry", 0), 20, 128, "translation", 0.2, 8, 2)
     after = simulate(np.roll(scene("immunohistochemistry", 0), jump, 1), 20, 128, "translation", 0.2, 9, 2)

@@ -102,7 +102,7 @@ class Ensemble:
 
     def review(self) -> None:
         """Give a say to the images that now match, and take it from those that do not."""
-        used = Verdict.of(self.reports).used
+        used = Verdict.of(self.reports, self.fit.gain).used
         if used.sum() > 1:
             weight = np.where(self.trusted, self.fit.weight, np.median(self.fit.weight[self.trusted]))
             self.trusted, self.fit = used, replace(self.fit, weight=weight * used)

@@ -15,7 +15,7 @@ from .fit import Fit
 from .groups import join_groups
 from .locate import FOUND, Located, features, locate, turn
 from .order import linked
-from .parallel import Steps, relay
+from .parallel import Steps, part
 from .pattern import refined
 from .pyramid import Pyramid, Reader
 from .schedule import Schedule
@@ -23,11 +23,6 @@ from .stack import Stack
 from .warps import Warps
 
 _KEY_PIXELS = 2**26
-
-
-def part(begin: float, end: float, steps: Steps) -> Steps:
-    """Report `steps` as the stretch from `begin` to `end` of a larger job."""
-    return relay(steps, lambda fraction: begin + fraction * (end - begin))
 
 
 def key_count(stack: Stack) -> int:

@@ -64,7 +64,9 @@ class Spectrum:
             (np.median(p[len(p) // 4 : len(p) // 2]) / 0.45, np.median(p[len(p) // 2 :]) / 0.45)
             for p in profiles
         ]
-        along_y, along_x = (float(top) if top > 8 * rough and lower < 5 * top else 0.0 for lower, top in tops)
+        # Stripes far under the noise do no harm, and in a smooth mean are as likely chance.
+        least = max(8 * rough, 0.05 * noise * max(mean.shape))
+        along_y, along_x = (float(top) if top > least and lower < 5 * top else 0.0 for lower, top in tops)
         if white > max(0.05, 1 / count) * noise:
             power = fft.dctn(middle(mean[None])[0], norm="ortho")[1:, 1:] ** 2
             height, width = power.shape

@@ -73,7 +73,7 @@ def _solve(
         course = Course.to(reference.reference, schedule, camera, camera.reader)
         fit = Fit.plain(start or Warps.identity(stack.count), camera.low, camera.span)
         fit, reports = yield from stage("Aligning", 1, course.follow(stack, fit))
-        outcome = _Outcome(fit, Verdict.of(reports), reference.reference, camera.pattern)
+        outcome = _Outcome(fit, Verdict.of(reports, fit.gain), reference.reference, camera.pattern)
     else:
         outcome = yield from _jointly(stack, schedule, camera, start, stage)
     return _conclude(outcome, schedule, camera, framed=bool(reference))
@@ -107,7 +107,7 @@ def _jointly(
     if pattern is not None and refined is not None:  # the camera's frame was left out of the fit only
         pattern = np.where(np.isnan(refined), pattern, refined)
     return _Outcome(
-        fit, Verdict.of(reports, groups), reference, pattern, tuple(ensemble.sweeps), pyramid.index
+        fit, Verdict.of(reports, fit.gain, groups), reference, pattern, tuple(ensemble.sweeps), pyramid.index
     )
 
 

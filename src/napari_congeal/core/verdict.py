@@ -22,6 +22,7 @@ def _far_below(match: np.ndarray, usual: np.ndarray | float, share: float) -> np
 @dataclass(frozen=True)
 class Verdict:
     match: np.ndarray
+    blank: np.ndarray
     lost: np.ndarray  # shares no detail with the others, so that its warp means nothing
     unlike: np.ndarray  # shares far less than its neighbours do
     apart: np.ndarray  # belongs to a group that could not be aligned with the largest
@@ -29,7 +30,7 @@ class Verdict:
     error: np.ndarray  # the standard error, from the finest level on which the images match at all
 
     @classmethod
-    def of(cls, reports: dict[int, Report], groups: np.ndarray | None = None) -> "Verdict":
+    def of(cls, reports: dict[int, Report], gain: np.ndarray, groups: np.ndarray | None = None) -> "Verdict":
         """From the last report of each level. The match is from the finest that noise does not drown."""
         levels = [reports[level] for level in sorted(reports)]
         match = max(levels, key=lambda report: min(np.median(report.score), 12)).match
@@ -38,6 +39,8 @@ class Verdict:
         # Small images cannot score high. If most of them match, less is asked of each.
         typical = np.median(score)
         lost = ~(score > (min(_MATCHED, 0.3 * typical) if typical > _MATCHED + 1 else _MATCHED))
+        blank = (match == 0) | (gain < np.median(gain, 0) / 40).all(1)
+        lost |= blank
         around = np.minimum(ndimage.median_filter(match, 7, mode="mirror"), np.median(match))
         # A low match may only mean a dim image, unless its residual is more than noise.
         unlike = _far_below(match, around, 0.3)
@@ -47,7 +50,7 @@ class Verdict:
         groups = np.zeros(len(match), int) if groups is None else groups
         # A large group may be a second kind of specimen, which the maps are to show.
         unlike |= (groups > 0) & (np.bincount(groups)[groups] < len(groups) / 4)
-        return cls(match, lost, unlike & ~lost, groups > 0, levels[0], error)
+        return cls(match, blank, lost, unlike & ~lost, groups > 0, levels[0], error)
 
     @property
     def used(self) -> np.ndarray:
@@ -62,7 +65,7 @@ class Verdict:
         report = self.finest
         doubtful = _DOUBTFUL if noisy else max(_DOUBTFUL, min(3 * np.median(self.error), side / 12))
         causes = {
-            "blank": self.lost & (self.match == 0),
+            "blank": self.blank,
             "matches no other image": self.lost,
             "not aligned with the largest group": self.apart,
             "matches the others poorly": self.unlike,
