@@ -10,6 +10,7 @@ from scipy import fft
 from .density import Density
 from .filters import correlate, fill, gaussian, has_gaps
 from .grid import Grid
+from .jit import jit
 from .parallel import each
 
 if TYPE_CHECKING:
@@ -36,16 +37,29 @@ class _Filter(NamedTuple):
     grain: float  # the part of G² that is the mean's own noise
 
 
+@jit
+def _change(mean: np.ndarray, count: np.ndarray, out: np.ndarray) -> None:
+    """The squared slope at every second pixel, held back where few images saw it and it is only noisy."""
+    for z in range(len(mean)):
+        for y in range(1, (mean.shape[1] - 1) // 2):
+            above, below, seen, row = mean[z, 2 * y - 2], mean[z, 2 * y + 2], count[z, 2 * y], out[z, y]
+            for x in range((mean.shape[2] - 1) // 2 - 1):
+                down, up, n = (
+                    below[2 * x + 4] - above[2 * x],
+                    below[2 * x] - above[2 * x + 4],
+                    seen[2 * x + 2],
+                )
+                row[x + 1] = (down * down + up * up) * n * n * n
+
+
 def _patches(mean: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, list[int]]:
     """Patches of a (Z, Y, X) mean, and how many like it each stands for.
 
     The busiest are all taken, since the detail may be a few specks, and the emptier ones ever more sparsely.
     """
-    sample, seen = mean[:, ::2, ::2], count[:, ::2, ::2]
-    busy = np.zeros(np.add(sample.shape, [0, *(-np.array(sample.shape[1:]) % (_PATCH // 2))]), np.float32)
-    busy[:, 1 : sample.shape[1] - 1, 1 : sample.shape[2] - 1] = (
-        (sample[:, 2:, 2:] - sample[:, :-2, :-2]) ** 2 + (sample[:, 2:, :-2] - sample[:, :-2, 2:]) ** 2
-    ) * seen[:, 1:-1, 1:-1] ** 3  # where few images saw it, it is only noisy
+    halved = -(-np.array(mean.shape[1:]) // _PATCH) * (_PATCH // 2)
+    busy = np.zeros((len(mean), *halved), np.float32)
+    _change(mean, count, busy)
     # Each patch-sized box offers the busiest of its nine cells.
     cell = _PATCH // 6
     boxes = (np.array(busy.shape) // [1, 3 * cell, 3 * cell]).tolist()
@@ -108,7 +122,7 @@ def _slope(image: np.ndarray, count: np.ndarray, best: _Filter, axis: int, step:
         image = correlate(
             image, np.convolve(taps, _DERIVATIVE * best.scale / step) if along == axis else taps, along
         )
-    if best.grain > 0.05:  # it is noisier still where few images saw it
+    if best.grain > 0.15:  # it is noisier still where few images saw it
         image *= count / (count + np.float32(best.grain) * (count.max() - count) + np.float32(1e-9))
     return image
 

@@ -187,10 +187,13 @@ class Ensemble:
             yield from relay(self.gauss_newton(family, tile), partial(_ever_nearer, done))
             report = self.report[self.trusted]
             family, before = family.tuned(report.evidence), family
+            alike = np.median(report.match) > 0.93 and not tile  # then a linear warp converges fastest
             # A step leaves about a tenth of itself undone, which is to be small beside the standard error.
-            enough = (
-                0.08 * max(self.pixels.step[1:]) if self.level else np.clip(8 * report.error, 0.015, 0.04)
+            enough = np.maximum(
+                (8 * report.error).clip(0.015, 0.04), (3 * report.error).clip(0, 0.08) * alike
             )
+            if self.level:
+                enough = (0.2 if alike else 0.08) * max(self.pixels.step[1:])
             if np.mean(report.moved > enough) < 0.1 and family.like(before):
                 break
         return family

@@ -234,7 +234,7 @@ def turn(
 ) -> Steps[tuple[np.ndarray, np.ndarray]]:
     """Try the images that scored poorly at every angle in the plane, and keep what is clearly better."""
     shape, top = images.shape[2:], np.quantile(scores, 0.9)
-    poor = np.flatnonzero((scores < max(0.7 * top, SURE)) & images.any((1, 2, 3, 4)))
+    poor = np.flatnonzero((scores < max(0.6 * top, SURE)) & images.any((1, 2, 3, 4)))
     if not len(poor) or np.prod(shape) < (1.5 * SURE * _SAMPLE) ** 2:
         return matrices, scores
     good = np.setdiff1d(np.arange(len(images)), poor)
