@@ -81,7 +81,9 @@ def speed(_):
                     runs[name].append(run(name, case))
         got = {name: np.median(runs[name], 0) for name in names}
         layers = 1e3 * seconds(lambda case=case: six_layers(case.stack, case.transform)) / len(case.stack)
-        cells = [f"{error:.2g} / {ms:.3g}" for error, ms in got.values()] + [""] * (4 - len(got))
+        cells = [f"{error:.2g} / {float(f'{ms:.3g}'):g}" for error, ms in got.values()] + [""] * (
+            4 - len(got)
+        )
         ratios = [got[name][1] / got["congeal"][1] for name in ("ecc", "stackreg-first")]
         yield (
             title.replace("x", " × ", 1).replace(" " + case.transform, "², " + case.transform),
@@ -193,7 +195,7 @@ def scaling(_):
         ).stack
         stack = stack[np.arange(count) % 20] * 3000
         stack = (stack + np.random.default_rng(0).normal(500, 150, stack.shape)).clip(0).astype("u2")
-        return stack, seconds(lambda: nc.align(stack).aligned, 5)
+        return stack, seconds(lambda: nc.align(stack).aligned, 9)
 
     def fresh(code, **environment):
         lines = "import time", "t = time.perf_counter()", "import napari_congeal as nc", code
@@ -208,7 +210,7 @@ def scaling(_):
         np.save(path := Path(folder, "stack.npy"), np.tile(stack, (4, 1, 1)))
         load = f"import numpy as np; s = np.load({str(path)!r})"
         again = (
-            f"{load}; nc.align(s).aligned; t = time.perf_counter(); [nc.align(s).aligned for _ in range(5)]"
+            f"{load}; nc.align(s).aligned; t = time.perf_counter(); [nc.align(s).aligned for _ in range(15)]"
         )
         yield (
             "two threads against one (200 images)",

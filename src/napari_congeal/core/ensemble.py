@@ -187,7 +187,7 @@ class Ensemble:
             yield from relay(self.gauss_newton(family, tile), partial(_ever_nearer, done))
             report = self.report[self.trusted]
             family, before = family.tuned(report.evidence), family
-            alike = np.median(report.match) > 0.93 and not tile  # then a linear warp converges fastest
+            alike = np.median(report.match) > 0.93 and not tile  # then a step leaves least
             # A step leaves about a tenth of itself undone, which is to be small beside the standard error.
             enough = np.maximum(
                 (8 * report.error).clip(0.015, 0.04), (3 * report.error).clip(0, 0.08) * alike

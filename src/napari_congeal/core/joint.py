@@ -202,9 +202,9 @@ def refine(ensemble: Ensemble, schedule: Schedule) -> Steps[float | None]:
             ensemble.fit = replace(ensemble.fit, warps=family.adopt(ensemble.fit.warps))
             if stiffness and not family.chosen:  # not so stiff that finer knots get no hearing
                 family = replace(family, stiffness=min(stiffness, 1e4))
-        family = yield from part(
-            here, end, ensemble.converge(family, (6 if level else 4) if tile else 10, tile)
-        )
+        # A spline on unlike specimens creeps on for ever. Levels much finer than its knots only polish it.
+        most = min(20 // tile, 6) if tile else 10
+        family = yield from part(here, end, ensemble.converge(family, most, tile))
         stiffness = family.stiffness if isinstance(family, Bending) else None
     if schedule.ordered and stiffness is None:
         yield from part(1, 1, _link_neighbours(ensemble, schedule))
