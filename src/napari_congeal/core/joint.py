@@ -27,7 +27,8 @@ _KEY_PIXELS = 2**26
 
 def key_count(stack: Stack) -> int:
     """How many images are aligned jointly. More would add little to the consensus, and cost memory."""
-    return min(stack.count, int(np.clip(_KEY_PIXELS // (stack.channels * math.prod(stack.shape)), 32, 2048)))
+    most = int(np.clip(_KEY_PIXELS // (stack.channels * math.prod(stack.shape)), 32, 2048))
+    return stack.count if stack.count <= 2 * most else most  # key images are aligned twice, which must pay
 
 
 def _locate(
