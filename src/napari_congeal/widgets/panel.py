@@ -7,7 +7,7 @@ from magicgui.widgets import ComboBox, Container, Label, Widget
 from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy.QtCore import QTimer
-from qtpy.QtGui import QIcon
+from qtpy.QtGui import QColor, QIcon, QPixmap
 from qtpy.QtWidgets import (
     QComboBox,
     QDockWidget,
@@ -56,7 +56,9 @@ def row(*controls: Widget, label: str = "", tooltip: str | None = None) -> Conta
 def fold(title: str, *rows: Row) -> QCollapsible:
     """Rows that stay folded away until the title is clicked."""
     # The arrow is text, since an icon would keep its colour when the theme changes.
-    box: Any = QCollapsible(f"▸ {title}", expandedIcon=QIcon(), collapsedIcon=QIcon())
+    blank = QPixmap(1, 1)  # superqt takes a null icon for none at all under PySide6
+    blank.fill(QColor(0, 0, 0, 0))
+    box: Any = QCollapsible(f"▸ {title}", expandedIcon=QIcon(blank), collapsedIcon=QIcon(blank))
     box.toggled.connect(lambda shown: box.setText(f"{'▾' if shown else '▸'} {title}"))
     box.layout().setContentsMargins(0, 0, 0, 0)
     box.content().layout().setContentsMargins(0, 0, 0, 0)
