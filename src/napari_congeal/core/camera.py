@@ -43,6 +43,10 @@ class Camera:
             axis for axis in (-2, -1) if any(spectrum.lines[axis] for spectrum in self.spectra.values())
         )
 
+    def explains(self, variance: np.ndarray, level: Grid) -> bool:
+        """Whether a residual `variance` on a level is little more than noise."""
+        return bool(variance @ self.use < 4 * self.noise_at(level) @ self.use)
+
     def carried(self, variance: np.ndarray, old: Grid, new: Grid) -> np.ndarray:
         """A guess at the residual variance on a new level: the part of it that is noise changes."""
         before, after = self.noise_at(old), self.noise_at(new)

@@ -61,7 +61,7 @@ class Course:
             stages.append((stage, Consensus.around(mean, grids[stage.level], variance, camera, pixels, tile)))
         stages[-1] = stages[-1][0], last or stages[-1][1]
         # Against a consensus of specimens, as among them, a weak peak is more often a likeness of parts.
-        alike = reference.variance @ camera.use < 4 * camera.noise_at(schedule.levels[0]) @ camera.use
+        alike = camera.explains(reference.variance, schedule.levels[0])
         return cls(schedule, target, FOUND if alike else SURE, stages, camera, read)
 
     def follow(self, stack: Stack, fit: Fit) -> Steps[tuple[Fit, dict[int, Report]]]:

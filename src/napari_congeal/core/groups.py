@@ -14,14 +14,14 @@ from .resample import Sampler
 from .warps import Warps
 
 
-def _placed(features: np.ndarray, warps: Warps, pixels: Grid) -> tuple[np.ndarray, Grid]:
+def _placed(features: np.ndarray, warps: Warps, pixels: Grid) -> np.ndarray:
     grid = warps.lattice(pixels, spare=0)
-    return np.nan_to_num(warps.sample(Sampler.of(features, order=1), grid, pixels), copy=False), grid
+    return np.nan_to_num(warps.sample(Sampler.of(features, order=1), grid, pixels), copy=False)
 
 
 def find_groups(features: np.ndarray, warps: Warps, pixels: Grid, bar: float = 0.6) -> np.ndarray:
     """A label for each image: 0 for the largest group, and for images too faint to tell."""
-    flat = _placed(features, warps, pixels)[0].reshape(len(features), -1)
+    flat = _placed(features, warps, pixels).reshape(len(features), -1)
     probes = np.unique(np.linspace(0, len(flat) - 1, 48).astype(int))
     squares, seen = flat**2, (flat != 0).astype(np.float32)
     shared = seen @ seen[probes].T
@@ -62,7 +62,7 @@ def join_groups(features: np.ndarray, warps: Warps, pixels: Grid) -> tuple[Warps
     for members in [
         labels == label for label in np.argsort(-np.bincount(labels))[:5] if label and label in labels
     ]:
-        placed = _placed(features, warps, pixels)[0]
+        placed = _placed(features, warps, pixels)
         shift = _best_overlay(
             placed[labels == 0].sum(0), placed[members].sum(0), 0.12 * math.prod(pixels.shape)
         )

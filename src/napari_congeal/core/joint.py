@@ -148,7 +148,7 @@ def _search_alone(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
 def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
     """Let neighbours correct each other, if the specimen changes so much that the consensus is vague."""
     pyramid, camera, warps = ensemble.pyramid, ensemble.camera, ensemble.fit.warps
-    changing = ensemble.variance @ camera.use > 4 * camera.noise_at(ensemble.pixels) @ camera.use
+    changing = not camera.explains(ensemble.variance, ensemble.pixels)
     # Distant images that now match had only turned too far for the search over shifts.
     anchor = schedule.anchor if np.median(ensemble.reports[schedule.located].match) < 0.6 else None
     vague = anchor or (changing and np.median(ensemble.report.error) > 0.25)
