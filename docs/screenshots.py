@@ -15,7 +15,7 @@ from PIL import Image
 from qtpy.QtTest import QTest
 
 import napari_congeal as nc
-from napari_congeal.cli.report import write_report
+from napari_congeal.cli.report import report_png
 from napari_congeal.plugin import align_layer
 
 HERE = Path(__file__).parent
@@ -71,8 +71,7 @@ def report(viewer, dock, wait, save):
     stack = nc.datasets.drifting_micrograph().data
     stack[17] = stack.min()
     with warnings.catch_warnings(action="ignore", category=nc.AlignmentWarning):
-        write_report(file := BytesIO(), nc.align(stack), "timelapse.ome.tif")
-    save("report", Image.open(file))
+        save("report", Image.open(BytesIO(report_png(nc.align(stack), "timelapse.ome.tif"))))
 
 
 def take(scene, theme, folder):

@@ -177,12 +177,12 @@ def test_on_a_cluster(saved):
         np.testing.assert_allclose(io.read_stack(path).data[...], saved.aligned, atol=1)
 
 
-def test_align_imports_no_qt(monkeypatch):
+def test_align_imports_no_qt_and_nothing_else_that_is_slow(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(nc.__file__).parents[1]))
     code = "import sys, napari_congeal.cli as c; c.main('align in.tif -o out'.split()); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert Path("out/report.png").exists()
-    assert not {"napari", "qtpy", "PyQt6", "PySide6"} & set(modules)
+    assert not {"napari", "qtpy", "PyQt6", "PySide6", "matplotlib", "pandas", "dask"} & set(modules)
 
 
 def test_demo_without_a_display_writes_a_picture(monkeypatch, capsys):

@@ -4,6 +4,7 @@ import logging
 import signal
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 
 from .messages import FAILED, INTERRUPTED, explain, say
 from .options import parser
@@ -18,11 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: say(f"warning: {message}")  # type: ignore[assignment]
-            from . import commands, demo  # after parsing, so that --help is quick
-
-            return {"align": commands.align, "apply": commands.apply, "demo": demo.run}[options.command](
-                options
-            )
+            # After parsing, and only the one that is wanted, so that --help is quick and a run starts soon.
+            module = import_module(".demo" if options.command == "demo" else ".commands", __name__)
+            return getattr(module, options.command)(options)
     except KeyboardInterrupt:
         say("Interrupted. Nothing was left half-written.")
         return INTERRUPTED

@@ -4,6 +4,7 @@ import os
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib.util import find_spec
@@ -16,10 +17,11 @@ from .. import io
 from ..core.atomic import atomic
 from ..core.progress import follow, staged
 from ..io.read import is_zarr
+from ..io.table import write_quality
 from ..io.write import check_target
 from .messages import FAILED, FLAGGED, explain
 from .options import chosen_settings
-from .report import write_report
+from .report import means_of, report_png
 
 
 def align(options: Namespace) -> int:
@@ -62,15 +64,20 @@ def _align_one(path: Path, folder: Path, options: Namespace, arguments: dict[str
         check_target(folder / names["aligned"], source.nbytes)
         draft = {key: drafts.enter_context(atomic(folder / name, True)) for key, name in names.items()}
         result = nc.align(source.data, axes=source.axes, calibration=source.calibration, **arguments)
-        result.save(draft.pop("run"))
-        result.quality.to_csv(draft.pop("quality"))
-        write_report(draft.pop("report"), result, path.name)
-        if "matrices" in draft:
-            result.transforms.to_csv(draft.pop("matrices"))
-        for name, target in draft.items():
-            data = getattr(result, name)
-            axes = source.axes if data.ndim == len(source.axes) else source.axes.replace("T", "")
-            _write(target, replace(source, data=data, axes=axes))
+        images = [name for name, file in names.items() if file.endswith(suffix)]
+        follow(result.compute(*images))
+        # Drawing and writing each keep only one core busy, so they go side by side.
+        with ThreadPoolExecutor(1) as aside:
+            report = aside.submit(report_png, result, path.name, means_of(result))
+            for name in images:
+                data = getattr(result, name)
+                axes = source.axes if data.ndim == len(source.axes) else source.axes.replace("T", "")
+                _write(draft[name], replace(source, data=data, axes=axes))
+            result.save(draft["run"])
+            write_quality(draft["quality"], result)
+            if "matrices" in draft:
+                result.transforms.to_csv(draft["matrices"])
+            draft["report"].write_bytes(report.result())
     return result
 
 

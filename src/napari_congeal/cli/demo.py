@@ -11,7 +11,7 @@ import napari_congeal as nc
 from .. import datasets
 from ..core.atomic import atomic
 from .messages import say
-from .report import write_report
+from .report import report_png
 
 _PROBE = """
 from qtpy.QtGui import QGuiApplication, QOpenGLContext
@@ -20,7 +20,7 @@ raise SystemExit(app.platformName() in ("offscreen", "minimal") or not QOpenGLCo
 """
 
 
-def run(options: Namespace) -> int:
+def demo(options: Namespace) -> int:
     sample = datasets.drifting_micrograph()
     print(f"Aligning {len(sample.data)} images with {sample.name}. The first run also compiles.", flush=True)
     if options.output is None and _can_open_window():
@@ -33,7 +33,7 @@ def run(options: Namespace) -> int:
     with atomic(path, options.overwrite) as draft:
         result = nc.align(sample.data, sample.transform)
         _print_errors(sample, result)
-        write_report(draft, result, sample.name)
+        draft.write_bytes(report_png(result, sample.name))
     print(f"Picture written to {path.absolute()}")
     return 0
 

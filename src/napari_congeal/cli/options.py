@@ -1,8 +1,7 @@
 """The commands and their options. Those that shape an alignment come from `Settings`."""
 
-from argparse import ArgumentParser
+from argparse import Action, ArgumentParser
 from dataclasses import Field, fields
-from importlib.metadata import distributions
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
@@ -11,6 +10,16 @@ from ..core.settings import Settings
 
 EXTRAS = ("templates", "residuals", "valid", "mean", "entropy", "distortion", "matrices")
 _INPUT = "a TIFF, an OME-Zarr, or a folder of images"
+
+
+class _Version(Action):
+    """argparse's own action wants the version beforehand, and looking it up would slow every command."""
+
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import distributions
+
+        print(next((each.version for each in distributions(name="napari-congeal")), "not installed"))
+        parser.exit()
 
 
 def parser() -> ArgumentParser:
@@ -25,8 +34,7 @@ def parser() -> ArgumentParser:
     )
 
     top = ArgumentParser(prog="napari-congeal", description="Align a whole stack of images jointly.")
-    installed = (each.version for each in distributions(name="napari-congeal"))
-    top.add_argument("--version", action="version", version=next(installed, "not installed"))
+    top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = top.add_subparsers(dest="command", required=True)
 
     demo = commands.add_parser("demo", parents=[common], help="align a sample, and show it in napari")

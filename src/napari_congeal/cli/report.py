@@ -2,80 +2,101 @@
 
 import math
 import textwrap
-from functools import partial
-from pathlib import Path
+from functools import partial, reduce
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 import napari_congeal as nc
 
+from ..core.colours import BLUE, GREEN, PINK
 from ..core.grid import Grid
+from ..core.jit import jit
 from ..core.parallel import add_up, drain
 from ..core.stack import Block
 from ..core.warps import Warps
+from ..io.table import quality_columns
+from .page import Page
 
-_IMAGES = 50  # enough for a mean, without reading a long recording again
-_FLAG = "crimson"
+Means = tuple[np.ndarray, np.ndarray, int]
+_FEWEST, _MOST = 16, 50  # images: enough for a mean, without reading a long recording again
+_CHEAP = 2**21  # values that take next to no time
+_GRAIN = 0.01  # noise that the eye overlooks, as a share of the range
+_SIDE = 386  # of a picture on the page
+_DARK, _FLAG = "#4d4d4d", "#ee8a9e"
+_CURVES = {"shift_z": PINK, "shift_y": BLUE, "shift_x": GREEN, "motion": _DARK}
 
 
-def write_report(path: Path, result: nc.Alignment, name: str) -> None:
-    figure = Figure((11, 8.5))
-    # Fixed margins: a layout engine would draw everything twice.
-    margins = {"left": 0.08, "right": 0.87, "bottom": 0.06, "top": 0.87, "wspace": 0.04, "hspace": 0.14}
-    panels = figure.subplot_mosaic("AB;MM;QQ", height_ratios=(3.2, 1, 1), gridspec_kw=margins)
-    # A file name is no formula, whatever dollar signs it holds.
-    figure.suptitle(f"{name}\n{textwrap.fill(result.verdict, 115)}", parse_math=False)
+def report_png(result: nc.Alignment, name: str, means: Means | None = None) -> bytes:
+    """The bytes of the picture. Given the `means`, it does not use the pool or the cluster."""
+    page, (before, after, count) = Page(1100, 850), means or means_of(result)
+    page.text(550, 14, f"{name}\n{textwrap.fill(result.verdict, 115)}", "ma", 17)
 
-    before, after, count = _means(result)
     seen = after[np.isfinite(after)]
-    low, high = np.percentile(seen, (0.2, 99.8)) if seen.size else (0, 1)
+    low, high = np.percentile(seen[:: seen.size // 20_000 | 1], (0.2, 99.8)).tolist() if seen.size else (0, 1)
     sample = "" if count == len(result.flagged) else f" ({count} of the images)"
-    for key, mean, when in (("A", before, "before"), ("B", after, "after")):
-        panels[key].imshow(mean, cmap="gray", vmin=low, vmax=high)
-        panels[key].set(title=f"Mean {when}{sample}", xticks=[], yticks=[], facecolor="#dde6f0")
+    for left, mean, when in ((108, before, "before"), (551, after, "after")):
+        page.picture((left, 116, _SIDE, _SIDE), (mean - low) / (high - low or 1), f"Mean {when}{sample}")
 
-    quality, motion, match = result.quality, panels["M"], panels["Q"]
-    style = {"marker": ".", "linewidth": 1} if len(quality) <= 200 else {"linewidth": 0.6}
-    for column in quality.filter(like="shift_"):
-        motion.plot(quality[column], label=column.replace("_", " "), **style)
-    motion.plot(quality["motion"], color="0.3", label="all motion", **style)
-    motion.set(ylabel="pixels")
-    match.plot(quality["match"], color="0.3", **style)
-    match.set(xlabel="image", ylabel="match")
-    match.sharex(motion)
-    match.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if result.flagged.any():
-        for panel in (motion, match):
-            where = np.flatnonzero(result.flagged)
-            across = panel.get_xaxis_transform()
-            panel.vlines(where, 0, 1, transform=across, color=_FLAG, alpha=0.5, linewidth=3, label="flagged")
-    motion.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    figure.savefig(path, dpi=100, format="png", pil_kwargs={"compress_level": 1})
+    quality = quality_columns(result)
+    shown = {column: colour for column, colour in _CURVES.items() if column in quality}
+    curves = {colour: quality[column] for column, colour in shown.items()}
+    page.plot((88, 526, 868, 118), "pixels", curves, result.flagged, _FLAG)
+    page.plot((88, 680, 868, 118), "match", {_DARK: quality["match"]}, result.flagged, _FLAG)
+    page.text(522, 834, "image")
+    key = {
+        column.replace("_", " ").replace("motion", "all motion"): colour for column, colour in shown.items()
+    }
+    key |= {"flagged": _FLAG} if result.flagged.any() else {}
+    for row, (label, colour) in enumerate(key.items()):
+        y = 595 + 21 * row - 21 * len(key) // 2
+        page.draw.line((970, y, 997, y), colour, 4 if colour == _FLAG else 2)
+        page.text(1008, y, label, "lm")
+    return page.png()
 
 
-def _means(result: nc.Alignment) -> tuple[np.ndarray, np.ndarray, int]:
+def means_of(result: nc.Alignment) -> Means:
     """The same images averaged as recorded and as aligned, over the channels and projected along Z."""
     assert result.stack is not None
-    stack = result.stack
-    blocks = stack.blocks(_IMAGES)
-    job = partial(_sums, stack.select(result.settings.channels), result.grid)
-    warps = [result.solution.warps[block.index] for block in blocks]
-    sums = drain(add_up(stack, job, blocks, warps))
+    stack, full = result.stack, result.grid
+    # No finer than the page can show, or twice that if there are pixels enough to average.
+    longest = max(full.shape[1:])
+    step = max(1, longest / (_SIDE if longest < 2 * _SIDE else 2 * _SIDE))
+    shape = (full.shape[0], *(max(1, math.floor(side / step + 1e-6)) for side in full.shape[1:]))
+    grid = Grid(shape, tuple(full.origin + np.array([0, 1, 1]) * (step - 1) / 2), (1, step, step))
+    wanted = max(_FEWEST, _CHEAP / stack.layout.image_size, (result.solution.noise / _GRAIN) ** 2)
+    blocks = stack.blocks(int(min(_MOST, wanted)))
+    # Each run of blocks has sums of its own, which cost time to add up. Reading a file costs far more.
+    runs = len(blocks) if stack.lazy else min(4, len(blocks))
+    groups = [blocks[first::runs] for first in range(runs)]
+    warps = [[result.solution.warps[block.index] for block in group] for group in groups]
+    job = partial(_sums, stack.select(result.settings.channels), stack.shape, grid)
+    total, count = drain(add_up(stack, job, groups, warps))
     with np.errstate(invalid="ignore"):
-        means = sums[0] / sums[1]
-    parts = np.split(means, [math.prod(stack.shape)])
-    before, after = (
-        np.fmax.reduce(p.reshape(s)) for p, s in zip(parts, (stack.shape, result.grid.shape), strict=True)
-    )
+        before, after = np.split(total / count, [math.prod(stack.shape)])
+    before, after = np.fmax.reduce(before.reshape(stack.shape)), np.fmax.reduce(after.reshape(shape))
     return before, after, sum(len(block.index) for block in blocks)
 
 
-def _sums(channels: list[int], grid: Grid, block: Block, warps: Warps) -> np.ndarray:
+def _sums(
+    channels: list[int], shape: tuple[int, ...], grid: Grid, blocks: list[Block], warps: list[Warps]
+) -> np.ndarray:
     """The sum and the count at each pixel, of the recorded images followed by the aligned ones."""
-    images = block.read()
-    images = images[:, channels].mean(axis=1, keepdims=True) if images.shape[1] > 1 else images
-    both = np.hstack([each.reshape(len(each), -1) for each in (images, warps.pull(images, grid))])
-    seen = np.isfinite(both)
-    return np.array([both.sum(axis=0, where=seen), seen.sum(axis=0)])
+    sums = np.zeros((2, math.prod(shape) + math.prod(grid.shape)), np.float32)
+    parts = np.split(sums, [math.prod(shape)], axis=1)
+    for block, warp in zip(blocks, warps, strict=True):
+        images = block.read()
+        if images.shape[1] > 1:
+            images = reduce(np.add, (images[:, channel, None] for channel in channels)) / len(channels)
+        for part, each in zip(parts, (images, warp.pull(images, grid, order=1)), strict=True):
+            _add(np.ascontiguousarray(each).reshape(len(each), -1), *part)
+    return sums
+
+
+@jit
+def _add(images: np.ndarray, total: np.ndarray, count: np.ndarray) -> None:
+    for image in range(len(images)):
+        for at in range(len(total)):
+            value = images[image, at]
+            seen = abs(value) < np.inf
+            total[at] += value if seen else np.float32(0)
+            count[at] += np.float32(seen)

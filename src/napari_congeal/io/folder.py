@@ -4,9 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import imagecodecs
-import imageio.v3 as iio
 import numpy as np
-from natsort import natsorted, ns
 
 from . import tiff
 from .stored import Pages, Stored
@@ -16,6 +14,8 @@ PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
 
 def image_files(folder: Path) -> list[Path]:
     """The images in natural order, t2 before t10, without hidden files such as macOS's ._ copies."""
+    from natsort import natsorted, ns  # like imageio below, not needed to read a TIFF, and slow to import
+
     found = sorted(
         path
         for path in folder.iterdir()
@@ -35,6 +35,8 @@ def open_picture(path: Path) -> Stored:
         pixels = _read_picture(path)
         shape, dtype = pixels.shape, pixels.dtype
     else:
+        import imageio.v3 as iio
+
         header = iio.improps(path, plugin="pillow", index=0)
         shape, dtype = header.shape, header.dtype
     return Stored(Pages(partial(_read_picture, path), (), shape, dtype), "YXS"[: len(shape)])
@@ -43,6 +45,8 @@ def open_picture(path: Path) -> Stored:
 def _read_picture(path: Path, number: int = 0) -> np.ndarray:
     if path.suffix.lower() == ".png":
         return imagecodecs.png_decode(path.read_bytes())
+    import imageio.v3 as iio
+
     return iio.imread(path, plugin="pillow", index=0)
 
 

@@ -15,6 +15,7 @@ from napari_congeal import io
 from napari_congeal.core.atomic import atomic
 from napari_congeal.core.parallel import drain
 from napari_congeal.core.source import is_lazy
+from napari_congeal.io.table import write_quality
 from napari_congeal.plugin.layers import KEY, Origin
 from napari_congeal.plugin.outputs import IMAGES, repeat
 from napari_congeal.plugin.source import as_dask
@@ -110,7 +111,7 @@ def save_steps(
         result.transforms.to_csv(path, overwrite=overwrite)
     else:
         with atomic(path, overwrite) as draft:
-            result.quality.to_csv(draft)
+            write_quality(draft, result)
     return path
 
 
