@@ -191,3 +191,17 @@ def test_a_second_widget_becomes_a_tab(qtbot, real_viewer):
         real_viewer.window.add_dock_widget(each(real_viewer)) for each in (AlignWidget, ApplyWidget)
     )
     qtbot.waitUntil(lambda: first.parentWidget().tabifiedDockWidgets(first) == [second])
+
+
+def test_the_window_follows_a_run_and_a_map_gets_its_colour_bar_when_shown(real_viewer):
+    layers, window = real_viewer.layers, real_viewer.window._qt_viewer
+    other = real_viewer.add_points(ndim=3)
+    layer = real_viewer.add_image(STACK, name="x")
+    layers.selection.add(other)
+    align_layer(real_viewer, layer)
+    assert [index.data() for index in window.layers.selectedIndexes()] == ["x aligned"]
+    assert window.controls.currentWidget().layer is layers["x aligned"]
+    layers["x entropy"].visible = True
+    with_bar = real_viewer.screenshot(flash=False)
+    layers["x entropy"].colorbar.visible = False
+    assert (real_viewer.screenshot(flash=False) != with_bar).mean() > 0.002

@@ -12,9 +12,17 @@ from napari_congeal.core import memory
 from napari_congeal.core.align import align_steps, warn_of
 from napari_congeal.core.parallel import drain
 from napari_congeal.core.progress import follow
-from napari_congeal.plugin.layers import KEY, alignment_of, find, origin_of
+from napari_congeal.plugin.layers import KEY, alignment_of, find, origin_of, set_visible
 from napari_congeal.plugin.masks import mask_from
-from napari_congeal.plugin.outputs import IMAGES, NON_RIGID, SET_BY_LAM, Output, layer_name, output_steps
+from napari_congeal.plugin.outputs import (
+    IMAGES,
+    NON_RIGID,
+    SET_BY_LAM,
+    Output,
+    layer_name,
+    output_steps,
+    show_outputs,
+)
 from napari_congeal.plugin.source import Source
 
 if TYPE_CHECKING:
@@ -95,15 +103,14 @@ def show_run(viewer: ViewerModel, outputs: list[Output], *, keep: bool = False) 
         for part in range(len(source.layers) if source.split else 1):
             if (old := find(viewer, layer_name(source, role, part), source)) is None:
                 continue
-            old.visible = role in ("aligned", "displacement") and not keep
+            set_visible(old, role in ("aligned", "displacement") and not keep)
             if keep:
                 old.name = f"{old.name} ({require_alignment(old).settings.transform})"
             elif (role, part) not in made:
                 viewer.layers.remove(old)
-    layers = [output.show(viewer) for output in outputs]
     for layer in source.layers:
-        layer.visible = False
-    viewer.layers.selection.active = layers[0]
+        set_visible(layer, False)
+    viewer.layers.selection.active = show_outputs(viewer, outputs)[0]
     return outputs[0].result
 
 
@@ -142,7 +149,7 @@ def show_lam(viewer: ViewerModel, outputs: list[Output]) -> Alignment:
         ):
             layer.metadata[KEY] = replace(origin, result=result)
             if origin.wanted in by_name:
-                by_name[origin.wanted].show(viewer)
+                show_outputs(viewer, [by_name[origin.wanted]])
     return result
 
 

@@ -11,7 +11,7 @@ from napari.layers import Layer
 
 from napari_congeal.core.result import Alignment
 from napari_congeal.plugin.align import lam_steps, require_alignment, show_lam
-from napari_congeal.plugin.layers import find, origin_of
+from napari_congeal.plugin.layers import find, origin_of, set_visible
 from napari_congeal.plugin.outputs import SET_BY_LAM, Output, output_steps
 
 QUICK = 2**22  # values in a stack whose templates are all made in about a tenth of a second
@@ -43,4 +43,4 @@ def reveal_lam(viewer: ViewerModel, outputs: list[Output]) -> None:
     layers = [(role, layer) for role, layer in found if layer is not None]
     if not any(layer.visible for _, layer in layers):
         for role, layer in layers:
-            layer.visible = role == "templates"
+            set_visible(layer, role == "templates")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -75,12 +76,14 @@ def show(
     *,
     result: Alignment | None = None,
     source: Source | None = None,
+    select: bool = True,
     **attributes: Any,
 ) -> Layer:
     """Add a layer, or update the one that an earlier call added under this name from this source.
 
     Layers that the user made or renamed are never touched. `attributes` go to the layer's constructor,
-    for instance `**placement(layer)`, `rgb=False` and `contrast_limits=(0, 1)`.
+    for instance `**placement(layer)`, `rgb=False` and `contrast_limits=(0, 1)`. A new layer becomes the
+    selected one, unless `select` is False.
     """
     layer = find(viewer, name, source)
     if layer is not None and kind == "image" and _fits(layer, data, attributes.get("rgb", False)):
@@ -95,9 +98,27 @@ def show(
         if old is not None:
             index, layer.visible = viewer.layers.index(old), old.visible
             viewer.layers.remove(old)
-        viewer.layers.insert(index, layer)
+        with nullcontext() if select else _selection_held(viewer):
+            viewer.layers.insert(index, layer)
     layer.metadata[KEY] = Origin(name, layer.name, result, source)
     return layer
+
+
+@contextmanager
+def _selection_held(viewer: ViewerModel) -> Iterator[None]:
+    """napari selects each layer that it is given, and swapping its controls in is a fifth of the cost."""
+    selection = viewer.layers.selection
+    before = list(selection)
+    with selection.events.blocker_all():
+        yield
+        selection.clear()
+        selection.update(before)
+
+
+def set_visible(layer: Layer, visible: bool) -> None:
+    """napari lays out the whole scene again even if nothing changes."""
+    if layer.visible != visible:
+        layer.visible = visible
 
 
 def _same(now: Any, wanted: Any) -> bool:

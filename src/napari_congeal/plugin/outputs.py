@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,26 +45,35 @@ class Output:
     def name(self) -> str:
         return layer_name(self.source, self.role, self.part)
 
-    def show(self, viewer: ViewerModel) -> Layer:
-        """Add the layer, or update it. Only the aligned stack starts visible."""
-        own_frame = self.role == "residuals"
-        place = self.source.placement(
-            self.axes, (0, 0, 0) if own_frame else self.result.grid.origin, self.part
-        )
-        layer: Any = show(
+    @property
+    def origin(self) -> tuple[float, ...]:
+        return (0, 0, 0) if self.role == "residuals" else tuple(self.result.grid.origin)
+
+
+def show_outputs(viewer: ViewerModel, outputs: Sequence[Output]) -> list[Layer]:
+    """Add the layers, or update them. Only the aligned stack starts visible, and none becomes selected."""
+    placement = cache(Source.placement)
+    layers: list[Any] = [
+        show(
             viewer,
-            self.name,
-            self.data,
-            "vectors" if self.role == "displacement" else "image",
-            result=self.result,
-            source=self.source,
-            visible=self.role in ("aligned", "displacement"),
-            **place,
-            **self.style,
+            each.name,
+            each.data,
+            "vectors" if each.role == "displacement" else "image",
+            result=each.result,
+            source=each.source,
+            select=False,
+            visible=each.role in ("aligned", "displacement"),
+            **placement(each.source, each.axes, each.origin, each.part),
+            **each.style,
         )
-        if self.role in _COLORMAPS and not layer.rgb:
-            layer.colorbar.visible = True
-        return layer
+        for each in outputs
+    ]
+    for output, layer in zip(outputs, layers, strict=True):
+        if output.role in _COLORMAPS and not layer.rgb:
+            # A colour bar costs as much as a layer. Told nothing now, napari makes it when a layer is shown.
+            with nullcontext() if layer.visible else layer.colorbar.events.visible.blocked():
+                layer.colorbar.visible = True
+    return layers
 
 
 def layer_name(source: Source, role: str, part: int = 0) -> str:

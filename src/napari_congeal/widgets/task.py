@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from magicgui.widgets import Container, Label, ProgressBar, PushButton
-from qtpy.QtCore import Qt, QTimer
+from qtpy.QtCore import QObject, Qt, QTimer, Signal
 
 from napari_congeal.core.colours import ORANGE
 from napari_congeal.core.jit import compiling
@@ -39,6 +39,12 @@ class _Job:
     ending: Exception | None = None  # StopIteration, if all went well
 
 
+class _Bell(QObject):
+    """Wakes the GUI thread when a job ends. It has no parent, so closing the widget cannot delete it."""
+
+    rung = Signal()
+
+
 class Task(Container):
     """One background job at a time. Starting another cancels the one before.
 
@@ -62,8 +68,10 @@ class Task(Container):
         self._job: _Job | None = None
         self._thread = ThreadPoolExecutor(1, "congeal-widget")
         self._timer = QTimer(self.native)
-        self._timer.setInterval(10)
+        self._timer.setInterval(50)  # each look takes the interpreter from the job
         self._timer.timeout.connect(self._poll)
+        self._bell = _Bell()
+        self._bell.rung.connect(self._timer.timeout)
         # Not a lambda: the garbage collector may clear one before Qt calls it, which crashes.
         self.native.destroyed.connect(self._abandon)
         self.cancel_button.changed.connect(self.cancel)
@@ -125,7 +133,7 @@ class Task(Container):
             self._timer.stop()
 
     def _poll(self) -> None:
-        """The GUI thread looks at the job, so that the job's thread never has to call Qt."""
+        """The GUI thread looks at the job, so that the job's thread never has to touch a widget."""
         if (job := self._job) and job.ending is not None:
             self._finish(job, job.ending)
         elif job:
@@ -143,6 +151,7 @@ class Task(Container):
         except Exception as ending:
             if self._job is job:
                 job.ending = ending
+                self._bell.rung.emit()
 
     def _finish(self, job: _Job, ending: Exception) -> None:
         job.ending = None  # its traceback leads back to the job, and that cycle would keep the result alive

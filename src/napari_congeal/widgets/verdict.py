@@ -8,6 +8,7 @@ from napari.components import ViewerModel
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from napari_congeal.core.colours import BLUE, GREEN, GREY, ORANGE, PINK
+from napari_congeal.io.table import quality_columns
 from napari_congeal.plugin.layers import Origin
 from napari_congeal.plugin.navigation import current_image, go_to_image
 from napari_congeal.widgets.plots import Plot
@@ -23,6 +24,7 @@ class Verdict(QWidget):
         super().__init__()
         self._viewer = viewer
         self._run: Any = None
+        self._quality: dict[str, np.ndarray] = {}
         self.line = note(tooltip="Flagged images are crossed in the plots, and left out of the maps.")
         self.detail = note(tooltip="The image in view: its motion, with the standard error, and its match.")
         self.motion, self.match = (
@@ -39,33 +41,36 @@ class Verdict(QWidget):
         column.setSpacing(2)
         for each in (self.line.native, self.motion, self.match, self.detail.native):
             column.addWidget(each)
-        for plot in (self.motion, self.match):
+        # The items last, and get new data: making them takes longer than aligning a small stack.
+        self._curves = {name: self.motion.plot(pen=colour) for name, (_, colour) in _CURVES.items()}
+        self._curves["match"] = self.match.plot(pen=BLUE)
+        for plot, flags, cursor in zip((self.motion, self.match), self.flags, self._cursors, strict=True):
+            plot.addItem(flags)
+            plot.addItem(cursor, ignoreBounds=True)
             plot.getAxis("left").setWidth(48)
             plot.clicked.connect(self._go_to)
         viewer.dims.events.point.connect(self._follow_slider)
 
     def display(self, run: Origin | None) -> None:
         """Plot the quality table of a run."""
-        self._run = run
-        if run is None or run.result is None:
-            return
-        quality, flagged = run.result.quality, np.flatnonzero(run.result.flagged)
-        self.line.value = run.result.verdict
-        self.motion.clear()
-        self.match.clear()
-        curves = {column: look for column, look in _CURVES.items() if column in quality}
-        key = (f'<span style="color: {colour}">━ {name}</span>' for name, colour in curves.values())
+        before, self._run = self._run, run if run and run.result else None
+        if not self._run or (before and before.result.solution is self._run.result.solution):
+            return  # a new λ changes nothing here
+        result = self._run.result
+        quality = self._quality = quality_columns(result)
+        flagged = np.flatnonzero(result.flagged)
+        self.line.value = result.verdict
+        curves = [look for column, look in _CURVES.items() if column in quality]
+        key = (f'<span style="color: {colour}">━ {name}</span>' for name, colour in curves)
         self.motion.setTitle(" &nbsp; ".join(key), size="9pt")
-        self.match.setYRange(min(0, float(quality["match"].fillna(0).min())), 1, padding=0.1)
-        for column, (_, colour) in curves.items():
-            self.motion.plot(quality[column].to_numpy(float), pen=colour, connect="finite")
-        self.match.plot(quality["match"].to_numpy(float), pen=BLUE, connect="finite")
-        plots = {"motion": self.motion, "match": self.match}
-        for (column, plot), flags, cursor in zip(plots.items(), self.flags, self._cursors, strict=True):
-            flags.setData(flagged, np.nan_to_num(quality[column].to_numpy(float)[flagged]))
-            plot.addItem(flags)
-            plot.addItem(cursor, ignoreBounds=True)
-            plot.setXRange(0, len(quality) - 1, padding=0.03)
+        self.match.setYRange(min(0, float(np.nan_to_num(quality["match"]).min())), 1, padding=0.1)
+        for column, curve in self._curves.items():
+            curve.setData(np.asarray(quality.get(column, []), float), connect="finite")
+        for column, plot, flags in zip(
+            ("motion", "match"), (self.motion, self.match), self.flags, strict=True
+        ):
+            flags.setData(flagged, np.nan_to_num(quality[column][flagged]))
+            plot.setXRange(0, len(result.flagged) - 1, padding=0.03)
         self._follow_slider()
 
     def _go_to(self, x: float, _: float) -> None:
@@ -79,7 +84,7 @@ class Verdict(QWidget):
     def _follow_slider(self) -> None:
         if self._run:
             index = min(current_image(self._viewer, self._run.source), len(self._run.result.flagged) - 1)
-            row = self._run.result.quality.iloc[index]
+            row = {name: column[index] for name, column in self._quality.items()}
             for cursor in self._cursors:
                 cursor.setValue(index)
             facts = f"{row['motion']:.2f} ± {row['standard_error']:.2g} px, match {row['match']:.2f}"
