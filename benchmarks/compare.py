@@ -20,7 +20,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-from scipy import ndimage
+from breadth import breadth
 from yardstick import suites
 from yardstick.cases import scene, simulate
 from yardstick.scores import spread, strays
@@ -221,35 +221,6 @@ def scaling(_):
         first = f"{load}[:20]; nc.align(s).aligned"
         yield "import and first result, after installing", f"{fresh(first, NUMBA_CACHE_DIR=folder):.1f} s"
         yield "the same in a later process", f"{fresh(first, NUMBA_CACHE_DIR=folder):.1f} s"
-
-
-def breadth(_):
-    def stack(count, *shape):
-        rng = np.random.default_rng(0)
-        whole = ndimage.gaussian_filter(rng.normal(size=np.add(shape, 8)).astype("f4"), 1.5)
-        corners = rng.integers(0, 8, (count, len(shape)))
-        views = np.array([whole[tuple(map(slice, corner, corner + shape))] for corner in corners])
-        return (5000 + 800 * (views / whole.std() + rng.normal(0, 0.3, views.shape))).astype("u2")
-
-    def jobs(count, height, width, folder):
-        flat, volumes = stack(count, height, width), stack(count // 3, 17, height // 2, width // 2)
-        colour, result = np.stack([flat, flat // 2, flat // 3], -1), nc.align(flat)
-        mask = np.hypot(*np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]) < 1
-        yield "rigid", flat, lambda: nc.align(flat).aligned
-        yield "B-spline", flat, lambda: nc.align(flat, "bspline").aligned
-        yield "3-D", volumes, lambda: nc.align(volumes, axes="TZYX").aligned
-        yield "three channels", colour, lambda: nc.align(colour).aligned
-        yield "a mask", flat, lambda: nc.align(flat, mask=mask).aligned
-        yield "`reference=`", flat, lambda: nc.align(flat, reference=result).aligned
-        yield "`with_lam`, templates", flat, lambda: result.with_lam(0.01).templates
-        yield "`apply`", flat, lambda: result.transforms.apply(flat)
-        yield "`apply`, labels", flat, lambda: result.transforms.apply(flat, order=0)
-        yield "`save`", flat, lambda: result.save(Path(folder, "run.congeal"))
-
-    yield "job", "24 of 97 × 131", "36 of 613 × 701"
-    with tempfile.TemporaryDirectory() as folder:
-        for small, large in zip(jobs(24, 97, 131, folder), jobs(36, 613, 701, folder), strict=True):
-            yield small[0], *(f"{1e9 * seconds(job) / data.size:.0f}" for _, data, job in (small, large))
 
 
 def main():
