@@ -194,3 +194,13 @@ def test_demo_without_a_display_writes_a_picture(monkeypatch, capsys):
     assert before > 5 and after < 0.05
     assert iio.imread(text.split("written to ")[1].strip()).std() > 20
     assert Path("napari-congeal-demo.png").read_text() == "mine"
+
+
+def test_channel_names_reach_every_output():
+    metadata = {"axes": "TCYX", "Channel": {"Name": ["DAPI", "GFP"]}}
+    tifffile.imwrite("two.ome.tif", np.stack([SAMPLE.data] * 2, 1), metadata=metadata)
+    assert run("align two.ome.tif -o out --also mean") == 0
+    assert run("apply out/alignment.congeal two.ome.tif -o moved.zarr") == 0
+    for path in ("out/aligned.ome.tif", "moved.zarr"):
+        assert io.read_stack(path).channels == ("DAPI", "GFP")
+    assert 'Name="GFP"' in tifffile.tiffcomment("out/mean.ome.tif")

@@ -275,3 +275,37 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
         io.write_stack(tmp_path / "a.tif", pixels(5, 8, 9), "TYX")
     assert caught.value.errno == errno.ENOSPC
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["a.ome.tif", "a.zarr"])
+@pytest.mark.parametrize(
+    ("axes", "shape", "dtype", "names"),
+    [
+        ("TCYX", (4, 3, 8, 9), "u2", ('<a & "b">', "", "α-tubulin 微管")),
+        ("CTYX", (2, 4, 8, 9), "i8", ("DAPI", "GFP")),
+        ("TYX", (4, 8, 9), "f4", ("GFP",)),
+        ("TCYX", (4, 2, 8, 9), "u1", ()),
+    ],
+)
+def test_channel_names_come_back_as_written(tmp_path, name, axes, shape, dtype, names):
+    io.write_stack(tmp_path / name, da.from_array(pixels(*shape, dtype=dtype)), axes, channels=names)
+    assert io.read_stack(tmp_path / name).channels == names
+
+
+def test_channel_names_that_do_not_fit_are_refused_or_left_out(tmp_path):
+    with pytest.raises(ValueError, match="2 names"):
+        io.write_stack(tmp_path / "a.tif", pixels(4, 2, 8, 9), "TCYX", channels=["one"])
+    io.write_stack(tmp_path / "a.tif", pixels(4, 2, 8, 9), "TCYX", channels=["a\0b", "c"])
+    assert io.read_stack(tmp_path / "a.tif").channels == ("a b", "c")
+    assert io.read_stack(tmp_path / "a.tif", "TZYX").channels == ()
+    tifffile.imwrite(tmp_path / "b.tif", pixels(5, 8, 9), metadata={"Channel": 3})
+    assert io.read_stack(tmp_path / "b.tif").channels == ()
+
+
+def test_naparis_reader_shows_the_channel_names(tmp_path):
+    data, path = pixels(5, 2, 8, 9) * np.array([1, 0], "u2")[:, None, None], str(tmp_path / "a.zarr")
+    io.write_stack(path, data, "TCYX", channels=["DAPI", "GFP"])
+    yaozarrs.validate_zarr_store(path)
+    ((_, options, _),) = pytest.importorskip("napari_ome_zarr").napari_get_reader(path)(path)
+    assert [name.split()[-1] for name in options["name"]] == ["DAPI", "GFP"]
+    assert options["contrast_limits"] == [[data[0, 0].min(), data[0, 0].max()], [0, 1]]

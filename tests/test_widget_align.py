@@ -205,3 +205,17 @@ def test_the_window_follows_a_run_and_a_map_gets_its_colour_bar_when_shown(real_
     with_bar = real_viewer.screenshot(flash=False)
     layers["x entropy"].colorbar.visible = False
     assert (real_viewer.screenshot(flash=False) != with_bar).mean() > 0.002
+
+
+def test_saved_channels_are_named_as_in_the_file_or_after_their_layers(widget, viewer, finish, tmp_path):
+    io.write_stack(tmp_path / "in.tif", np.stack([STACK] * 2, 1), "TCYX", channels=["DAPI", "GFP"])
+    first, second = viewer.layers[0], viewer.add_image(STACK, name="y")
+    widget.open(tmp_path / "in.tif")
+    finish(widget)
+    for names in (("DAPI", "GFP"), ("x", "y")):
+        widget.run()
+        finish(widget)
+        widget.save(tmp_path / "out.tif", overwrite=True)
+        finish(widget)
+        assert io.read_stack(tmp_path / "out.tif").channels == names
+        viewer.layers.selection = {first, second}

@@ -100,7 +100,15 @@ def _read(path: Path, options: Namespace) -> io.StackFile:
 
 
 def _write(path: Path, stack: io.StackFile) -> None:
-    steps = io.write_steps(path, stack.data, stack.axes, stack.calibration, True, sections=stack.sections)
+    steps = io.write_steps(
+        path,
+        stack.data,
+        stack.axes,
+        stack.calibration,
+        True,
+        sections=stack.sections,
+        channels=stack.channels,
+    )
     follow(staged(f"Writing {path.name}", steps))
 
 

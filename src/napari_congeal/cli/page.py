@@ -1,6 +1,8 @@
 """A page of text, pictures and plots. Importing matplotlib alone would take longer than most alignments."""
 
 import math
+import struct
+import zlib
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -105,7 +107,9 @@ class Page:
         self.image.paste(upright.image.transpose(Image.Transpose.ROTATE_90), (8, top))
 
     def png(self) -> bytes:
-        # Pillow's encoder tries every filter on every row, which takes twice as long.
-        return bytes(
-            imagecodecs.png_encode(np.asarray(self.image), level=1, filter=imagecodecs.PNG.FILTER.UP)
-        )
+        """The file's bytes. Pillow's encoder takes five times as long, longer than all the drawing."""
+        rows = np.pad(np.asarray(self.image).reshape(self.image.height, -1), ((0, 0), (1, 0)))  # 0: no filter
+        header = struct.pack(">2I5B", *self.image.size, 8, 2, 0, 0, 0)  # 8 bits for each of R, G and B
+        chunks = b"IHDR" + header, b"IDAT" + imagecodecs.zlibng_encode(rows.tobytes(), level=1), b"IEND"
+        framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+        return b"".join([b"\x89PNG\r\n\x1a\n", *framed])

@@ -1,5 +1,6 @@
 """A folder of image files as one stack."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -65,9 +66,11 @@ def join(paths: list[Path], images: list[Stored]) -> Stored:
     first, arrays = images[0], [image.data for image in images]
     axes = "T" + first.axes
     if len({array.shape for array in arrays}) > 1:
-        return Stored(arrays, axes, first.scales)
+        return replace(first, data=arrays, axes=axes)
     dtype = np.result_type(*{array.dtype for array in arrays})
-    return Stored(Pages(partial(_read_file, arrays), (len(arrays),), first.shape, dtype), axes, first.scales)
+    return replace(
+        first, data=Pages(partial(_read_file, arrays), (len(arrays),), first.shape, dtype), axes=axes
+    )
 
 
 def _read_file(arrays: list[Pages], number: int) -> np.ndarray:

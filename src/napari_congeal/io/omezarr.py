@@ -1,8 +1,9 @@
 """OME-Zarr and plain zarr arrays in, OME-Zarr 0.5 out."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from .units import unit_of
 
 _CHUNK_BYTES = 2**19  # small images share a chunk, or the store would be mostly files
 _UPDATES = 50
+_COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
 
 
 class _Array(zarr.Array):
@@ -47,7 +49,11 @@ def open_zarr(path: Path, number: int | None = None) -> Stored:
     scales = {
         a: (float(size), axis.unit or "") for a, size, axis in zip(axes, sizes, pyramid.axes, strict=True)
     }
-    return Stored(_Array(node[finest.path].async_array), axes, scales)
+    labels: tuple[str, ...] = ()
+    match node.attrs.get("ome", dict(node.attrs)):  # faulty display settings must not bar the pixels
+        case {"omero": {"channels": [*channels]}} if all(isinstance(each, dict) for each in channels):
+            labels = tuple(str(each.get("label") or "") for each in channels)
+    return Stored(_Array(node[finest.path].async_array), axes, scales, labels)
 
 
 def _letter(name: str | None) -> str:
@@ -55,7 +61,23 @@ def _letter(name: str | None) -> str:
     return name[0] if name in ("T", "TIME", "C", "CHANNEL", "Z", "Y", "X") else "Q"
 
 
-def write_zarr(path: Path, data: Any, axes: str, scales: Scales, along: int) -> Iterator[float]:
+def _display(first: np.ndarray, axes: str, channels: Sequence[str]) -> v05.Omero:
+    """The format names a channel only along with a colour and a contrast, here those of the first image."""
+    planes = np.moveaxis(first, axes.index("C"), 0) if "C" in axes else [first]
+    colours = cycle(_COLOURS if len(channels) > 1 else ["FFFFFF"])
+    described = []
+    for name, plane, colour in zip(channels, planes, colours, strict=False):
+        seen = plane[np.isfinite(plane)]
+        low, high = (float(seen.min()), float(seen.max())) if seen.size else (0, 0)
+        high = high if high > low else low + max(1, abs(low))
+        window = v05.OmeroWindow(start=low, end=high, min=low, max=high)
+        described.append(v05.OmeroChannel(label=name, color=colour, window=window))
+    return v05.Omero(channels=described)
+
+
+def write_zarr(
+    path: Path, data: Any, axes: str, scales: Scales, along: int, channels: Sequence[str]
+) -> Iterator[float]:
     """Write one level, in the order TCZYX that the format demands. On a cluster, the workers write."""
     if "C" in axes and "S" in axes:
         raise ValueError("OME-Zarr cannot hold both channels and colours. Write a .ome.tif instead.")
@@ -67,6 +89,8 @@ def write_zarr(path: Path, data: Any, axes: str, scales: Scales, along: int) -> 
         unit = unit_of(text)
         dims.append(DimSpec(name=letter.lower(), scale=size, unit=unit.name if unit else None))
     image = v05.Image(multiscales=[v05.Multiscale.from_dims(dims, name=path.name.split(".")[0])])
+    if channels:
+        image.omero = _display(np.asarray(data[(slice(None),) * along + (slice(1),)]), axes, channels)
 
     order, position = [axes.index(letter) for letter in stored], stored.index(axes[along])
     shape, count = tuple(data.shape[i] for i in order), data.shape[along]

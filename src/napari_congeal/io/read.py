@@ -27,12 +27,14 @@ class StackFile:
         axes: A letter for each axis, as `align` takes them.
         calibration: The pixel sizes and the step between images, where the file gives them.
         sections: Whether the file calls the axis of the images Z. Pass it on to `write_stack`.
+        channels: The name of each channel, or () if the file gives none. Pass it on to `write_stack`.
     """
 
     data: Any
     axes: str
     calibration: Calibration
     sections: bool = False
+    channels: tuple[str, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -76,7 +78,9 @@ def read_stack(
     scales = dict(stored.scales)
     if sections:
         scales["T"] = scales.pop("Z", (1.0, ""))
-    stack = StackFile(stored.data, named, _calibration(scales, named), sections)
+    count = stored.shape[named.index("C")] if "C" in named else 1
+    channels = stored.channels if any(stored.channels) and len(stored.channels) == count else ()
+    stack = StackFile(stored.data, named, _calibration(scales, named), sections, channels)
     if lazy is None:
         lazy = is_zarr(path) or stack.nbytes > IN_MEMORY_BYTES
     return stack if lazy else replace(stack, data=_load(stack.data))

@@ -37,6 +37,7 @@ class Stored:
     data: Any
     axes: str
     scales: Scales = field(default_factory=dict)
+    channels: tuple[str, ...] = ()  # their names, with "" for one that has none
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """TIFF: ImageJ, OME and plain files in, OME-TIFF out."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -30,22 +31,24 @@ def open_tiff(path: Path, number: int | None = None) -> Stored:
             warnings.warn(
                 f"The metadata of {path.name} does not fit its pages, and is ignored.", stacklevel=2
             )
-        scales = _scales(file, series, number or 0)
+        described = _description(file, series, number or 0)
+        stored = partial(Stored, scales=_scales(file, series, described), channels=_channels(described))
         if number is None and (series.kind == "generic" or series.size == series.keyframe.size):
             # Pages that were appended one by one, or differ in size, are separate series to tifffile.
             pages = [page.aspage() for page in file.pages if not page.aspage().is_reduced]
             if len(pages) > 1 and len({page.axes for page in pages}) == 1:
                 if len({(page.shape, page.dtype) for page in pages}) > 1:
-                    return Stored([_pages([page], page.shape) for page in pages], "Q" + pages[0].axes, scales)
-                return Stored(_pages(pages, (len(pages), *pages[0].shape)), "Q" + pages[0].axes, scales)
+                    return stored([_pages([page], page.shape) for page in pages], "Q" + pages[0].axes)
+                return stored(_pages(pages, (len(pages), *pages[0].shape)), "Q" + pages[0].axes)
         if number is None and len(file.series) > 1:
             message = (
                 f"{path.name} holds {len(file.series)} series. Reading the first: series chooses another."
             )
             warnings.warn(message, stacklevel=2)
-        if series.dataoffset is None:
-            return Stored(_pages(list(series), series.shape), series.axes, scales)
-        return Stored(_pages([series.keyframe], series.shape), series.axes, scales)
+        return stored(
+            _pages(list(series) if series.dataoffset is None else [series.keyframe], series.shape),
+            series.axes,
+        )
 
 
 def _check_directories(file: tifffile.TiffFile) -> None:
@@ -91,19 +94,30 @@ def _read_page(
         return tifffile.TiffPage(file, number).asarray().reshape(shape)
 
 
-def _scales(file: tifffile.TiffFile, series: tifffile.TiffPageSeries, number: int) -> Scales:
-    if series.kind in ("ome", "shaped"):
-        if series.kind == "ome":
-            found = ElementTree.fromstring(file.ome_metadata or "").findall(".//{*}Pixels")[number].attrib
-        else:
-            found = (file.shaped_metadata or ({},))[number]
-        scales = {
-            letter: (float(found[key]), found.get(f"{key}Unit", "s" if letter == "T" else "µm"))
-            for letter, key in _OME_KEYS.items()
-            if key in found
-        }
-        if scales:
-            return scales
+def _description(file: tifffile.TiffFile, series: tifffile.TiffPageSeries, number: int) -> dict[str, Any]:
+    """What the OME-XML or the JSON says of a series, in the form in which tifffile is given it."""
+    if series.kind == "ome":
+        pixels = ElementTree.fromstring(file.ome_metadata or "").findall(".//{*}Pixels")[number]
+        names = [channel.get("Name", "") for channel in pixels.findall("{*}Channel")]
+        return {**pixels.attrib, "Channel": {"Name": names}}
+    return (file.shaped_metadata or ({},))[number] if series.kind == "shaped" else {}
+
+
+def _channels(described: dict[str, Any]) -> tuple[str, ...]:
+    match described:  # other programs' JSON may hold anything under these keys
+        case {"Channel": {"Name": [*names]}}:
+            return tuple(map(str, names))
+    return ()
+
+
+def _scales(file: tifffile.TiffFile, series: tifffile.TiffPageSeries, described: dict[str, Any]) -> Scales:
+    scales = {
+        letter: (float(described[key]), described.get(f"{key}Unit", "s" if letter == "T" else "µm"))
+        for letter, key in _OME_KEYS.items()
+        if key in described
+    }
+    if scales:
+        return scales
     imagej, page = file.imagej_metadata or {}, series.keyframe
     unit = imagej.get("unit") or {2: "inch", 3: "cm", 4: "mm", 5: "µm"}.get(page.resolutionunit, "")
     scales = {
@@ -119,7 +133,9 @@ def _scales(file: tifffile.TiffFile, series: tifffile.TiffPageSeries, number: in
     return scales
 
 
-def write_tiff(path: Path, data: Any, axes: str, scales: Scales, along: int) -> Iterator[float]:
+def write_tiff(
+    path: Path, data: Any, axes: str, scales: Scales, along: int, channels: Sequence[str]
+) -> Iterator[float]:
     """Write uncompressed OME-TIFF, taking a few images at a time from axis `along`."""
     planes = "YXS" if "S" in axes else "YX"
     stored = "".join(letter for letter in axes if letter not in planes) + planes
@@ -129,6 +145,8 @@ def write_tiff(path: Path, data: Any, axes: str, scales: Scales, along: int) -> 
     nbytes = math.prod(shape) * dtype.itemsize
 
     metadata: dict[str, Any] = {"axes": stored}
+    if channels:  # XML has no way to write control characters
+        metadata["Channel"] = {"Name": [re.sub(r"[\x00-\x1f]", " ", name) for name in channels]}
     for letter, (size, text) in scales.items():
         unit = unit_of(text)
         if unit or (letter != "T" and size != 1):  # OME has no word for a time without a unit

@@ -4,7 +4,7 @@ import errno
 import math
 import os
 import shutil
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ def write_stack(
     overwrite: bool = False,
     *,
     sections: bool = False,
+    channels: Sequence[str] = (),
 ) -> None:
     """Write OME-TIFF or OME-Zarr, whole or not at all. Lazy arrays are never loaded whole.
 
@@ -35,6 +36,7 @@ def write_stack(
         calibration: The pixel sizes and the step between images.
         overwrite: Whether to replace what is at `path`.
         sections: Store the images along Z instead of T. A step that is a length does so too.
+        channels: A name for each channel. Colours are stored without names.
 
     Examples:
         >>> import numpy as np
@@ -42,7 +44,7 @@ def write_stack(
         >>> sizes = Calibration({"Y": 0.2, "X": 0.2}, {"Y": "µm", "X": "µm"})
         >>> write_stack("cells.ome.tif", np.zeros((5, 16, 16), "uint16"), "TYX", sizes)
     """
-    drain(write_steps(path, data, axes, calibration, overwrite, sections=sections))
+    drain(write_steps(path, data, axes, calibration, overwrite, sections=sections, channels=channels))
 
 
 def write_steps(
@@ -53,6 +55,7 @@ def write_steps(
     overwrite: bool = False,
     *,
     sections: bool = False,
+    channels: Sequence[str] = (),
 ) -> Generator[float, None, None]:
     """`write_stack` as a generator of the fraction done. Closing it early leaves nothing behind."""
     path, axes, calibration = Path(path).absolute(), axes.upper(), calibration or Calibration()
@@ -61,6 +64,8 @@ def write_steps(
     if "T" not in axes:
         data, axes = data[None], "T" + axes
     layout, along = Layout.of(tuple(data.shape), axes), axes.index("T")
+    if isinstance(channels, str) or len(channels) not in (0, layout.size("C")):
+        raise ValueError(f"channels must be a list of {layout.size('C')} names, not {channels!r}.")
     scales = {
         a: (float(n), calibration.units.get(a, "")) for a, n in calibration.spacing.items() if a in axes
     }
@@ -75,14 +80,15 @@ def write_steps(
         axes = axes[:-1] + "S"
     elif "C" not in axes and layout.size("S") not in (3, 4):
         axes = axes.replace("S", "C")
+    names = [] if "S" in axes and "C" not in axes else list(map(str, channels))
     with atomic(path, overwrite) as draft:
         check_target(path, math.prod(data.shape) * data.dtype.itemsize)
         if path.suffix.lower() in tiff.SUFFIXES:
-            yield from tiff.write_tiff(draft, data, axes, scales, along)
+            yield from tiff.write_tiff(draft, data, axes, scales, along, names)
         else:
             from .omezarr import write_zarr  # zarr takes long to import
 
-            yield from write_zarr(draft, data, axes, scales, along)
+            yield from write_zarr(draft, data, axes, scales, along, names)
 
 
 def check_target(path: Path, nbytes: int) -> None:

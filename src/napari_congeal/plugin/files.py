@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 SAVED = {**dict.fromkeys(IMAGES, ".ome.tif"), "alignment": ".congeal", "matrices": ".csv", "quality": ".csv"}
 FILE = "napari-congeal file"  # the metadata key of the path that a layer was read from
+CHANNELS = "napari-congeal channels"  # and of the names that the file gave its channels
 
 
 def calibrated(
@@ -64,7 +65,7 @@ def open_steps(path: str | os.PathLike[str], axes: str | None = None) -> Generat
         Image(
             as_dask(data, stack.axes[several:]) if is_lazy(data) else data,
             name=f"{name} {number}" if several else name,
-            metadata={FILE: path},
+            metadata={FILE: path, CHANNELS: stack.channels},
             **calibrated(stack.axes[several:], data.shape, stack.calibration),
         )
         for number, data in enumerate(stack.data if several else [stack.data])
@@ -104,7 +105,9 @@ def save_steps(
         yield from result.compute(what)
         data = getattr(result, what)
         axes = result.axes if data.ndim == len(result.axes) else result.axes.replace("T", "")
-        yield from io.write_steps(path, data, axes, result.calibration, overwrite)
+        names = run.source.names if run.source.split else run.source.layers[0].metadata.get(CHANNELS, ())
+        names = names if len(names) == result.layout.size("C") else ()  # the axes may have been renamed
+        yield from io.write_steps(path, data, axes, result.calibration, overwrite, channels=names)
     elif what == "alignment":
         result.save(path, overwrite=overwrite)
     elif what == "matrices":
