@@ -64,8 +64,9 @@ class Verdict(QWidget):
         key = (f'<span style="color: {colour}">━ {name}</span>' for name, colour in curves)
         self.motion.setTitle(" &nbsp; ".join(key), size="9pt")
         self.match.setYRange(min(0, float(np.nan_to_num(quality["match"]).min())), 1, padding=0.1)
+        smooth = len(result.flagged) <= 1000  # it slows the slider, and a longer curve is a blur anyway
         for column, curve in self._curves.items():
-            curve.setData(np.asarray(quality.get(column, []), float), connect="finite")
+            curve.setData(np.asarray(quality.get(column, []), float), connect="finite", antialias=smooth)
         for column, plot, flags in zip(
             ("motion", "match"), (self.motion, self.match), self.flags, strict=True
         ):
