@@ -6,11 +6,13 @@ import dask.array as da
 import numpy as np
 import pytest
 from scipy import ndimage
+from skimage.draw import polygon2mask
 
 import napari_congeal as nc
 from napari_congeal import datasets
 from napari_congeal.plugin import align_layer, alignment_of, set_lam
 from napari_congeal.plugin.masks import mask_from
+from napari_congeal.plugin.shapes import fill
 from napari_congeal.plugin.source import Source
 
 ROLES = ["aligned", "templates", "mean", "entropy", "distortion", "residuals"]
@@ -223,3 +225,13 @@ def test_bad_input_adds_nothing(viewer, shape, options, message):
     with pytest.raises(ValueError, match=message):
         align_layer(viewer, layer, **options)
     assert len(viewer.layers) == 1 and layer.visible
+
+
+def test_polygons_are_filled_as_scikit_image_fills_them():
+    rng = np.random.default_rng(0)
+    for turn in range(200):
+        vertices = rng.uniform(-10, 45, (rng.integers(3, 9), 2))
+        if turn % 2:  # a box on whole pixels, perhaps off the image
+            vertices = vertices.round()[[[0, 0], [0, 1], [1, 1], [1, 0]], [0, 1]]
+        fill(mask := np.zeros((31, 37), bool), vertices)
+        assert not np.ptp(vertices, axis=0).all() or (mask == polygon2mask(mask.shape, vertices)).all()

@@ -1,7 +1,9 @@
 import gc
 import threading
 
+import numba
 import pytest
+from numba.extending import overload
 from qtpy.QtWidgets import QWidget
 
 from napari_congeal.widgets.panel import Panel
@@ -83,3 +85,29 @@ def test_layer_boxes_follow_the_layer_list(panel, viewer):
     assert box.choices == (points,) and box.current_choice == "spots"
     viewer.layers.remove(points)
     assert box.value is None
+
+
+def test_the_bar_says_when_a_kernel_is_being_compiled(panel, qtbot, finish):
+    release, compiled, leave = threading.Event(), threading.Event(), threading.Event()
+
+    def slow():
+        pass
+
+    @overload(slow)
+    def _():
+        release.wait(30)
+        return lambda: None
+
+    def job():
+        yield "Adding", 0.5
+        numba.njit(lambda: slow())()
+        compiled.set()
+        leave.wait(30)
+
+    panel.task.start(job(), lambda _: None)
+    qtbot.waitUntil(lambda: panel.task.bar.native.text().startswith("Compiling"), timeout=30_000)
+    release.set()
+    assert compiled.wait(60)
+    qtbot.waitUntil(lambda: panel.task.bar.native.text() == "Adding 50%")
+    leave.set()
+    assert finish(panel) == ""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core.layout import Layout
+from ..core.parallel import each
 from ..core.stack import Calibration
 from . import folder, tiff
 from .stored import Pages, Scales, Stored, reading
@@ -101,7 +102,18 @@ def is_zarr(path: Path) -> bool:
 
 
 def _load(data: Any) -> Any:
-    return [image[...] for image in data] if isinstance(data, list) else data[...]
+    """Decoding is most of the work, so the images are shared out among the cores."""
+    if isinstance(data, list):
+        return each(lambda image: image[...], data)
+    if not (isinstance(data, Pages) and data.leading):
+        return data[...]
+    whole, step = np.empty(data.shape, data.dtype), -(-len(data) // 16)
+
+    def read(start: int) -> None:
+        whole[start : start + step] = data[start : start + step]
+
+    each(read, range(0, len(data), step))
+    return whole
 
 
 def _open(path: Path, series: int | None = None) -> Stored:
@@ -116,7 +128,7 @@ def _open(path: Path, series: int | None = None) -> Stored:
         paths = folder.image_files(path)
         if "T" in _open(paths[0]).axes:
             raise ValueError(f"{paths[0].name} is a time-lapse by itself. Give that file, not its folder.")
-        return folder.join(paths, [_open(each) for each in paths])
+        return folder.join(paths, list(map(_open, paths)))
     if path.suffix.lower() not in tiff.SUFFIXES + folder.PICTURES:
         raise ValueError(f"Cannot read {path.name}. Give a TIFF, an OME-Zarr or a folder of images.")
     with reading(path):

@@ -96,6 +96,8 @@ def apply_steps(
             data, attributes["shape_type"] = move_shapes(layer, move, result.settings.transform)
         else:  # a track's rows begin with its id
             data = np.hstack([data[:, : -layer.ndim], move(data[:, -layer.ndim :])])
+        if len(set(map(id, attributes.get("symbol", ())))) == 1:  # or napari looks each point's up in turn
+            attributes["symbol"] = attributes["symbol"][0]
         del attributes["name"], attributes["metadata"]
     attributes |= placement(layer, origin=-offset if inverse else offset) | {"visible": True}
     name = f"{layer.name} {'unaligned' if inverse else 'aligned'}"

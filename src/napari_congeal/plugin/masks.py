@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 from napari.layers import Labels, Shapes
-from skimage.draw import polygon2mask
 
 from napari_congeal.core.source import is_lazy
-from napari_congeal.plugin.shapes import OPEN, polygon
+from napari_congeal.plugin.shapes import OPEN, fill, polygon
 from napari_congeal.plugin.source import Source, pixels
 
 
@@ -15,7 +14,7 @@ def mask_from(layer: Labels | Shapes, source: Source) -> Any:
     """True inside the labels or shapes. What is drawn on one image, plane or channel alone holds for all."""
     layout = source.layout
     if isinstance(layer, Shapes):
-        axes, mask = _fill(layer, source)
+        axes, mask = _rasterised(layer, source)
     elif is_lazy(labels := pixels(layer)):
         return labels  # too large to have been painted by hand, and anything but 0 counts as True
     else:
@@ -31,7 +30,7 @@ def mask_from(layer: Labels | Shapes, source: Source) -> Any:
     return np.broadcast_to(mask.reshape([sizes.get(a, 1) for a in full]), [layout.size(a) for a in full])
 
 
-def _fill(shapes: Shapes, source: Source) -> tuple[str, Any]:
+def _rasterised(shapes: Shapes, source: Source) -> tuple[str, Any]:
     """Rasterise a plane at a time: napari's own n-D rasters take 8 bytes for each pixel of the stack."""
     layout, image, axes = source.layout, source.layers[0], source.shown_axes
     axes = axes[-min(shapes.ndim, image.ndim) :]
@@ -49,5 +48,5 @@ def _fill(shapes: Shapes, source: Source) -> tuple[str, Any]:
     for outline, kind, plane in zip(outlines, shapes.shape_type, planes, strict=True):
         where = tuple(plane.round().astype(int).clip(0, spread - 1))
         if kind not in OPEN:
-            mask[where] |= polygon2mask(sizes[-2:], polygon(outline[:, -2:], kind))
+            fill(mask[where], polygon(outline[:, -2:], kind))
     return axes, mask

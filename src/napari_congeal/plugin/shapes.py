@@ -17,6 +17,21 @@ def polygon(corners: np.ndarray, kind: str) -> np.ndarray:
     return corners.mean(axis=0) + np.column_stack([np.cos(turn), np.sin(turn)]) @ radii
 
 
+def fill(mask: np.ndarray, vertices: np.ndarray) -> None:
+    """Set the pixels in and on a polygon. Row by row: scikit-image tests every pixel, which takes seconds."""
+    (y, x), (next_y, next_x) = vertices.T, np.roll(vertices, -1, axis=0).T
+    rows = np.arange(max(0, np.ceil(y.min())), min(len(mask) - 1, y.max()) + 0.5).astype(int)[:, None]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        crossings = x + (rows - y) * (next_x - x) / (next_y - y)
+    for side in (np.greater, np.greater_equal):  # a level edge belongs to the inside, be that above or below
+        ends = np.sort(np.where(side(y, rows) != side(next_y, rows), crossings, np.inf), axis=1)
+        row, column = np.nonzero(np.isfinite(ends))
+        first, last = ends[row, column].reshape(-1, 2).T
+        spans = np.array([rows[row[::2], 0], np.ceil(first - 1e-9), np.floor(last + 1e-9) + 1])
+        for at, start, stop in spans.clip(0).astype(int).T.tolist():
+            mask[at, start:stop] = True
+
+
 def move_shapes(layer: Shapes, move: Callable, transform: str) -> tuple[list[np.ndarray], list[str]]:
     """Shapes stay what they are while the warp keeps angles, and otherwise become polygons and paths."""
     outlines, kinds = [], []
@@ -27,12 +42,14 @@ def move_shapes(layer: Shapes, move: Callable, transform: str) -> tuple[list[np.
             if transform == "bspline" and kind != "ellipse":
                 outline = _subdivide(corners, closed=kind not in OPEN)
             kind = "path" if kind in OPEN else "polygon"
-        moved = move(outline)
+        outlines.append(outline)
+        kinds.append(kind)
+    if outlines:  # all in one call, which has a price of its own
+        outlines = np.split(move(np.vstack(outlines)), np.cumsum([len(each) for each in outlines])[:-1])
+    for corners, moved in zip(layer.data, outlines, strict=True):
         # napari shows a shape only if it lies in one plane, which a turn in 3-D would tilt it out of.
         flat = np.flatnonzero(np.ptp(corners[:, :-2], axis=0) == 0)
         moved[:, flat] = moved[:, flat].mean(axis=0)
-        outlines.append(moved)
-        kinds.append(kind)
     return outlines, kinds
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from magicgui.widgets import Container, Label, ProgressBar, PushButton
+from numba.core import event
 from qtpy.QtCore import QObject, Qt, QTimer, Signal
 
 from napari_congeal.core.colours import ORANGE
-from napari_congeal.core.jit import compiling
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,21 @@ class _Job:
     stage: str
     fraction: float = 0.0
     ending: Exception | None = None  # StopIteration, if all went well
+
+
+class _Compiles(event.Listener):
+    """Counts the kernels that numba is compiling. Loading one from its cache is not such an event."""
+
+    under_way = 0  # numba holds its compiler's lock while it tells us
+
+    def on_start(self, _: Any) -> None:
+        self.under_way += 1
+
+    def on_end(self, _: Any) -> None:
+        self.under_way = max(0, self.under_way - 1)  # it may have begun before we listened
+
+
+event.register("numba:compile", _COMPILES := _Compiles())
 
 
 class _Bell(QObject):
@@ -139,7 +154,7 @@ class Task(Container):
         elif job:
             self.bar.value = min(max(round(100 * job.fraction), 0), 100)
             self.bar.native.setFormat(
-                "Compiling, for the first run only" if compiling() else f"{job.stage} %p%"
+                "Compiling, for the first run only" if _COMPILES.under_way else f"{job.stage} %p%"
             )
 
     def _work(self, job: _Job) -> None:
