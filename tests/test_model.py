@@ -7,15 +7,19 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import ndimage
-from scipy.linalg import subspace_angles
+from scipy.linalg import expm, subspace_angles
 
 import napari_congeal as nc
+from napari_congeal.core.grid import Grid
 from napari_congeal.core.parallel import drain
+from napari_congeal.core.resample import Sampler
 from napari_congeal.core.stack import Stack
 from napari_congeal.core.warps import Warps
 from napari_congeal.model import modes
 from napari_congeal.model.fit import fit_steps
+from napari_congeal.model.frame import Frame
 from napari_congeal.model.matching import Matcher
+from napari_congeal.model.mismatch import Mismatch
 from napari_congeal.model.pca import Pca
 
 
@@ -116,7 +120,33 @@ def test_a_misleading_alignment_does_not_spoil_the_match(stack, model):
     astray = Warps.identity(1)
     astray.matrices[0, 2, 3] = 30
     matcher = Matcher(model.frame, model.modes, 1, model.alignment.solution.span)
-    assert matcher.match(images.block(0, 1), astray)[0] == pytest.approx(model.scores[0, :1], abs=0.1)
+    assert matcher.match(images.block(0, 1), astray)[0] == pytest.approx(model.scores[:1, :1], abs=0.1)
+
+
+@pytest.mark.parametrize("shape", [(1, 40, 36), (18, 22, 20)])
+def test_the_gradient_of_the_mismatch_agrees_with_differences(shape):
+    rng, grid = np.random.default_rng(0), Grid(shape)
+    moves = np.array(shape) > 1
+    frame = Frame(
+        shape, grid, Grid(tuple(np.where(moves, 7, 1)), (-12.0, -12.0, -12.0), (10.0,) * 3), np.ones(3)
+    )
+    # Smooth patterns that fade at the rim, across which the gradient counts no flow.
+    window = np.exp(-np.square((np.indices(shape).T + 0.5) / shape - 0.5).sum(-1).T * 20)
+    patterns = (ndimage.gaussian_filter(rng.normal(size=(4, 2, *shape)), (0, 0, 4, 4, 4)) * window).astype(
+        "f"
+    )
+    shapes = (rng.normal(0, 1, (3, 3, frame.points.shape[1])) * moves[:, None]).reshape(3, -1)
+    mismatch = Mismatch(frame, grid, shapes, patterns[:3], np.ones_like(patterns[0]), np.array([1.0, 2.0]))
+    image = Sampler.of(patterns[3:], endless=True)
+
+    def at(change):
+        pose = expm(np.tensordot(change[2:], frame.pose_generators, 1))
+        return mismatch(image, 0.3 + change[None, :2], pose[None])
+
+    # The area that is averaged over changes too, which the gradient leaves out: most of all in the zoom.
+    units = np.eye(2 + len(frame.pose_generators))[:-1]
+    differences = np.ravel([at(0.01 * unit)[0] - at(-0.01 * unit)[0] for unit in units]) / 0.04
+    np.testing.assert_allclose(at(0 * units[0])[1][0, :-1], differences, rtol=0.15)
 
 
 def test_digits_are_drawn_better_than_by_pixel_pca():

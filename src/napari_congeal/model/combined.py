@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,11 +14,13 @@ from numpy.typing import ArrayLike
 from napari_congeal.core.align import align_steps
 from napari_congeal.core.archive import MALFORMED, damaged, read_archive, write_archive
 from napari_congeal.core.atomic import atomic
-from napari_congeal.core.parallel import run
+from napari_congeal.core.parallel import SERIAL_BLAS, each, run
 from napari_congeal.core.progress import follow, staged
 from napari_congeal.core.result import Alignment, unpack
+from napari_congeal.core.solution import Progress
 from napari_congeal.core.source import as_array
 from napari_congeal.core.stack import Stack
+from napari_congeal.core.warps import Warps
 from napari_congeal.model.frame import Frame
 from napari_congeal.model.matching import Matcher
 from napari_congeal.model.modes import Modes
@@ -134,28 +136,29 @@ class ShapeIntensityModel:
             c: Up to n weights, in standard deviations.
             part: Vary "both", or only the "shape" or the "intensity", leaving the other at its mean.
         """
-        return self._image(self._draw(self._weights(c), np.eye(4)[None], part))
+        return self._image(self._draw(self._weights(c), part=part)[0])
 
     def montage(self, modes: int = 5, part: Part = "both", step: float = 1.0) -> np.ndarray:
         """One picture with a row for each of the first modes, and columns from -2 to 2 times `step` sd."""
-        rows = [
-            np.concatenate([self._draw(sd * unit[None], np.eye(4)[None], part) for sd in range(-2, 3)], -1)
-            for unit in step * np.eye(self._count(modes))
-        ]
-        return self._image(np.concatenate(rows, -2))
+        units = step * np.eye(self._count(modes))
+        weights = [np.zeros((1, 1)), *(sd * unit[None] for unit in units for sd in (-2, -1, 1, 2))]
+        with SERIAL_BLAS:
+            mean, *others = each(lambda c: self._draw(c, part=part)[0], weights)
+        rows = [[*others[n : n + 2], mean, *others[n + 2 : n + 4]] for n in range(0, len(others), 4)]
+        return self._image(np.block(rows))
 
     def compare(self, image: int, modes: int | None = None) -> np.ndarray:
         """One picture of an image of the stack and, on its right, what its first `modes` scores draw."""
         pixels, index = self._read(image)
         drawn = self._draw(self.scores[index, : self._count(modes)], self.poses[index])
-        return self._image(np.concatenate([pixels[0], drawn], -1))
+        return self._image(np.concatenate([pixels, drawn], -1)[0])
 
     def encode(
         self, images: Any, modes: int | None = None, *, mask: Any = None, progress: Any = None
     ) -> np.ndarray:
         """The weights of new images.
 
-        Each is aligned to the consensus and projected, then its weights and pose are fitted to its pixels.
+        Each is placed on the consensus, then its weights and pose are fitted to its pixels.
         So an image of the stack gets weights near its `scores`, but not the same.
 
         Args:
@@ -167,18 +170,13 @@ class ShapeIntensityModel:
         Returns:
             (B, modes), or (modes,) for one image.
         """
-        _, weights, _, single = follow(self._match(images, modes, mask), progress)
-        return weights[0] if single else weights
+        return follow(self._match(images, modes, mask, draw=False), progress)
 
     def reconstruct(
         self, images: Any, modes: int | None = None, *, mask: Any = None, progress: Any = None
     ) -> np.ndarray:
         """The model's drawing of each image, in that image's frame and units. Arguments as for `encode`."""
-        stack, weights, poses, single = follow(self._match(images, modes, mask), progress)
-        drawn = [
-            self._draw(c[None], pose[None], shape=stack.shape) for c, pose in zip(weights, poses, strict=True)
-        ]
-        return self._image(drawn[0] if single else np.array(drawn))
+        return self._image(follow(self._match(images, modes, mask, draw=True), progress))
 
     def to_csv(
         self, path: str | os.PathLike[str], overwrite: bool = False, names: Sequence[str] | None = None
@@ -204,22 +202,29 @@ class ShapeIntensityModel:
         header, arrays = self.alignment.pack()
         own = vars(self.modes) | {"scores": self.scores, "poses": self.poses}
         arrays |= {f"model/{name}": array for name, array in own.items()}
-        write_archive(
-            path, header, arrays, Path(path).suffix.lower() == ".congeal" if overwrite is None else overwrite
-        )
+        write_archive(path, header, arrays, overwrite)
 
-    def _match(self, images: Any, modes: int | None, mask: Any) -> Any:
+    def _match(
+        self, images: Any, modes: int | None, mask: Any, draw: bool
+    ) -> Generator[Progress, None, np.ndarray]:
         count, axes, images = self._count(modes), self.alignment.axes, as_array(images)
         if single := len(images.shape) == len(axes) - 1:
             images = np.expand_dims(images, axes.index("T"))
-        placed = yield from align_steps(images, axes=axes, mask=mask, reference=self.alignment)
+        placed = yield from align_steps(images, "similarity", axes=axes, mask=mask, reference=self.alignment)
         stack = placed.stack
         assert stack is not None
-        matcher = Matcher(self.frame, self.modes, count, self.alignment.solution.span)
-        blocks = [stack.block(i, i + 1) for i in range(stack.count)]
+        with SERIAL_BLAS:
+            matcher = Matcher(self.frame, self.modes, count, self.alignment.solution.span)
+        blocks = stack.blocks()
         warps = [placed.solution.warps[block.index] for block in blocks]
-        found = yield from staged("Matching", run(stack, matcher.match, blocks, warps))
-        return stack, *map(np.array, zip(*found, strict=True)), single
+        parts = yield from staged("Matching", run(stack, matcher.match, blocks, warps))
+        if draw:
+            found = yield from staged(
+                "Drawing", run(None, partial(self._draw, shape=stack.shape), *zip(*parts, strict=True))
+            )
+        else:
+            found = [weights for weights, _ in parts]
+        return found[0][0] if single else np.concatenate(found)
 
     def _count(self, modes: int | None) -> int:
         if modes is not None and not (isinstance(modes, int | np.integer) and modes > 0):
@@ -235,14 +240,19 @@ class ShapeIntensityModel:
         return np.pad(weights, (0, self.n_modes - len(weights)))[None]
 
     def _draw(
-        self, weights: np.ndarray, pose: np.ndarray, part: Part = "both", shape: tuple[int, ...] | None = None
+        self,
+        weights: np.ndarray,
+        poses: np.ndarray | None = None,
+        part: Part = "both",
+        shape: tuple[int, ...] | None = None,
     ) -> np.ndarray:
         if part not in PARTS:
             raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}.")
-        warps = self.frame.warps(pose, self.modes.shapes(weights * (part != "intensity")))
+        poses = Warps.identity(len(weights)).matrices if poses is None else poses
+        warps = self.frame.warps(poses, self.modes.shapes(weights * (part != "intensity")))
         return self.frame.draw(
             self.modes.textures(weights * (part != "shape")), warps, shape or self.frame.shape
-        )[0]
+        )
 
     def _read(self, image: int) -> tuple[np.ndarray, np.ndarray]:
         stack: Stack | None = self.alignment.stack
@@ -277,7 +287,7 @@ def load_model(path: str | os.PathLike[str], stack: Any = None) -> ShapeIntensit
         )
     try:
         alignment = unpack(header, arrays)
-        modes = Modes(**{each.name: arrays[f"model/{each.name}"] for each in fields(Modes)})
+        modes = Modes(**{field.name: arrays[f"model/{field.name}"] for field in fields(Modes)})
         frame, scores, count = Frame.of(alignment), arrays["model/scores"], len(modes.variances)
         found = modes.shape_modes.shape, modes.texture_modes.shape[2:], scores.shape
         if found != ((count, frame.points.size), frame.grid.shape, (alignment.layout.size("T"), count)):

@@ -62,12 +62,6 @@ class Modes:
         change = np.tensordot(weights[:, :used].astype(np.float32), self.texture_modes[:used], 1)
         return self.mean_texture + change
 
-    def project(self, shapes: np.ndarray, textures: np.ndarray, count: int) -> np.ndarray:
-        """The weights (B, count) of shapes and textures."""
-        weighted = ((textures - self.mean_texture) * self.pixel_weights**2).reshape(len(textures), -1)
-        from_texture = weighted @ self.texture_modes[:count].reshape(count, -1).T / self.variances[:count]
-        return (shapes - self.mean_shape) @ self.shape_filters[:count].T + from_texture
-
 
 def learn(
     stack: Stack,

@@ -1,0 +1,138 @@
+"""How far a model's drawing is from an image, and which way its weights and pose should move.
+
+Texture and shape are linear in the weights. So for a whole block of images the error takes one matrix
+product and one resampling, and its gradient one more product: no Jacobian is formed.
+"""
+
+import numpy as np
+
+from napari_congeal.core.grid import Grid
+from napari_congeal.core.jit import jit
+from napari_congeal.core.resample import Sampler
+from napari_congeal.model.frame import Frame
+
+
+class Mismatch:
+    """A model on the lattice of one level of a pyramid.
+
+    Args:
+        frame: The model's frame.
+        grid: The lattice.
+        shapes: (1 + m, 3 * knots): the mean, then the modes.
+        textures: (1 + m, C, *grid.shape), likewise.
+        coverage: (C, *grid.shape): the share of images that see each sample.
+        span: (C,): the range of each channel.
+
+    Attributes:
+        inverse_hessian: That of Gauss-Newton at the mean, in the weights and then the pose.
+    """
+
+    def __init__(
+        self, frame: Frame, grid: Grid, shapes: np.ndarray, textures: np.ndarray, coverage: np.ndarray,
+        span: np.ndarray,
+    ) -> None:  # fmt: skip
+        self.grid, self.axes, self.emphasis = grid, frame.axes, (1 / span**2).astype(np.float32)
+        self.generators = frame.pose_generators[:, self.axes][..., [*self.axes, 3]].astype(np.float32)
+        points = frame.spline(shapes).field(grid)[:, self.axes].reshape(len(shapes), len(self.axes), -1)
+        points[0] += grid.points().T[self.axes]
+        self.points, self.textures = (each.reshape(len(shapes), -1) for each in (points, textures))
+
+        slopes = np.array([np.gradient(textures[0], grid.step[a], axis=a - 3) for a in self.axes])
+        moves = np.concatenate(
+            [points[1:], self.generators[..., :-1] @ points[0] + self.generators[..., -1:]]
+        )
+        jacobian = np.einsum("dcn,pdn->pcn", slopes.reshape(len(slopes), len(span), -1), moves)
+        jacobian = jacobian.reshape(len(moves), -1)
+        jacobian[: len(shapes) - 1] -= self.textures[1:]
+        jacobian *= np.sqrt(coverage.reshape(len(span), -1) * self.emphasis[:, None]).ravel()
+        normal = (jacobian @ jacobian.T).astype(float) / coverage.sum()
+        self.inverse_hessian = np.linalg.inv(normal + np.diag(1e-3 * normal.diagonal() + 1e-12))
+
+    def __call__(
+        self, images: Sampler, weights: np.ndarray, poses: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each image's mean squared error (B,), and half its gradient in the weights and then the pose.
+
+        `poses` lead to the samples of `images`. An image that the model does not touch has infinite error.
+        """
+        count, weights = len(weights), np.column_stack([np.ones(len(weights)), weights]).astype(np.float32)
+        bent = (weights @ self.points).reshape(count, len(self.axes), -1)
+        residual = images(
+            poses * [0, 0, 0, 1], self.grid.shape, poses[:, :3, self.axes].astype(np.float32) @ bent
+        )
+        force, sums = np.empty_like(bent), np.zeros((count, 2))
+        _weigh(residual, weights @ self.textures, bent, self.emphasis, self.grid.step, force, sums)
+        moments = np.concatenate([force @ bent.swapaxes(1, 2), force.sum(2, keepdims=True)], 2)
+        gradient = np.hstack([
+            force.reshape(count, -1) @ self.points[1:].T - residual.reshape(count, -1) @ self.textures[1:].T,
+            np.einsum("bij,pij->bp", moments, self.generators),
+        ])  # fmt: skip
+        area = np.maximum(sums[:, 1:], 1e-30)
+        return np.where(sums[:, 1] > 0, sums[:, 0] / area[:, 0], np.inf), gradient / area
+
+
+@jit
+def _slope(values: np.ndarray, at: int, z: tuple, y: tuple, x: tuple) -> tuple[float, float, float]:
+    """Central differences in a flat array. Each axis gives its two neighbours' offsets and 1 / their gap."""
+    return (
+        (values[np.uint64(at + z[1])] - values[np.uint64(at + z[0])]) * z[2],
+        (values[np.uint64(at + y[1])] - values[np.uint64(at + y[0])]) * y[2],
+        (values[np.uint64(at + x[1])] - values[np.uint64(at + x[0])]) * x[2],
+    )
+
+
+@jit
+def _neighbours(index: int, size: int, stride: int, step: float) -> tuple[int, int, np.float32]:
+    before, after = int(index > 0), int(index < size - 1)
+    return -stride * before, stride * after, np.float32(1 / (step * max(before + after, 1)))
+
+
+@jit
+def _weigh(
+    images: np.ndarray, textures: np.ndarray, bent: np.ndarray, weights: np.ndarray, step: tuple,
+    force: np.ndarray, sums: np.ndarray,
+) -> None:  # fmt: skip
+    """Turn sampled `images` into weighted residuals, and find the `force` that they put on each `bent` point.
+
+    A sample counts by the area that it covers in its image, which makes the error that image's own.
+    `sums` gets each image's squared error and area.
+    """
+    channels, depth, height, width = images.shape[1:]
+    size, zero, one = depth * height * width, np.float32(0), np.float32(1)
+    for i in range(len(images)):
+        image, texture, points, out = (
+            images[i].ravel(),
+            textures[i].ravel(),
+            bent[i].ravel(),
+            force[i].ravel(),
+        )
+        last = len(points) - size
+        for row in range(depth * height):
+            z = _neighbours(row // height, depth, height * width, step[0])
+            y = _neighbours(row % height, height, width, step[1])
+            error = covered = zero
+            for column in range(width):
+                at, x = row * width + column, _neighbours(column, width, 1, step[2])
+                a0, a1, a2 = _slope(points, at, z, y, x) if depth > 1 else (one, zero, zero)
+                b0, b1, b2 = _slope(points, last - size + at, z, y, x)
+                c0, c1, c2 = _slope(points, last + at, z, y, x)
+                volume = a0 * (b1 * c2 - b2 * c1) + a1 * (b2 * c0 - b0 * c2) + a2 * (b0 * c1 - b1 * c0)
+                area, p, q, r = abs(volume), zero, zero, zero
+                for c in range(channels):
+                    k = np.uint64(c * size + at)
+                    residual, image[k] = image[k] - texture[k], zero
+                    if not np.isnan(residual):
+                        pull = residual * weights[c]
+                        image[k], error, covered = pull * area, error + pull * area * residual, covered + area
+                        pull = pull if volume > 0 else -pull
+                        dz, dy, dx = _slope(texture, c * size + at, z, y, x)
+                        p, q, r = p + pull * dz, q + pull * dy, r + pull * dx
+                # The gradient after bending is ∇g (∂bent/∂y)⁻¹: Cramer's rule, whose denominator is the area.
+                if depth > 1:
+                    out[at] = p * (b1 * c2 - b2 * c1) + q * (b2 * c0 - b0 * c2) + r * (b0 * c1 - b1 * c0)
+                out[last - size + at] = (
+                    a0 * (q * c2 - r * c1) + a1 * (r * c0 - p * c2) + a2 * (p * c1 - q * c0)
+                )
+                out[last + at] = a0 * (b1 * r - b2 * q) + a1 * (b2 * p - b0 * r) + a2 * (b0 * q - b1 * p)
+            sums[i, 0] += error
+            sums[i, 1] += covered
