@@ -53,7 +53,7 @@ def model(stack):
 @pytest.mark.parametrize("shape", [(7, 40), (40, 7)])
 def test_pca_agrees_with_the_svd(shape):
     rows = np.random.default_rng(0).normal(size=shape)
-    pca, (_, values, axes) = drain(Pca.fit(rows)), np.linalg.svd(rows, full_matrices=False)
+    pca, (_, values, axes) = drain(Pca.fit([rows[:3], rows[3:]])), np.linalg.svd(rows, full_matrices=False)
     np.testing.assert_allclose(pca.energy, values**2)
     np.testing.assert_allclose(abs(pca.axes @ axes.T), np.eye(7), atol=1e-9)
 

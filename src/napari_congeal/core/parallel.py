@@ -86,7 +86,9 @@ def hold(
     return (yield from run(stack, fn, items, *more))
 
 
-def add_up(stack: "Stack", fn: Callable[..., Any], items: Sequence[Any], *more: Iterable[Any]) -> Steps[Any]:
+def add_up(
+    stack: "Stack | None", fn: Callable[..., Any], items: Sequence[Any], *more: Iterable[Any]
+) -> Steps[Any]:
     """The sum of the arrays that `fn` returns, added in the order of the items."""
     calls = list(zip(items, *more, strict=True))
     if client := client_for(stack):

@@ -147,13 +147,15 @@ class Frame:
             segments.append(np.stack([points[:-1], points[1:]], -2).reshape(-1, 2, len(self.axes)))
         return np.concatenate(segments)
 
-    def intensity_change(self, shape: np.ndarray, structure: np.ndarray) -> np.ndarray:
-        """G x, where xᵀ G x is the squared change of intensity that the displacements x make.
+    def intensity_change(self, shapes: np.ndarray, structure: np.ndarray) -> np.ndarray:
+        """G x, where xᵀ G x is the squared change of intensity that displacements x, (B, 3 * knots), make.
 
         `structure` (d, d, Z, Y, X) is ∇ḡ ∇ḡᵀ. G, of knots squared, is never formed.
         """
-        field = self.spline(shape).field(self.grid)[0, self.axes]
+        fields = self.spline(shapes).field(self.grid)[:, self.axes]
         ridge = _RIDGE * np.trace(structure).mean()
-        product = np.zeros_like(self.points)
-        product[self.axes] = self.gather((structure * field).sum(1) + ridge * field)
-        return product.ravel()
+        product = np.zeros((len(shapes), *self.points.shape))
+        product[:, self.axes] = self.gather(
+            np.einsum("ab...,nb...->na...", structure, fields) + ridge * fields
+        )
+        return product.reshape(len(shapes), -1)

@@ -1,20 +1,22 @@
 """The modes of the combined model: x = x̄ + Q_s c and g = ḡ + Q_g c, and how they are learnt."""
 
+import math
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from scipy.linalg import eigh
 
-from napari_congeal.core.filters import fill
-from napari_congeal.core.parallel import Steps, add_up, run
+from napari_congeal.core.parallel import Steps, run
 from napari_congeal.core.progress import staged
+from napari_congeal.core.pyramid import plan, reduce
 from napari_congeal.core.solution import Progress
-from napari_congeal.core.stack import Block, Stack
+from napari_congeal.core.stack import Stack
 from napari_congeal.core.warps import Warps
 from napari_congeal.model.frame import Frame
 from napari_congeal.model.pca import Pca
+from napari_congeal.model.textures import decompose
 
 # Bytes of textures decomposed at once. More than that are streamed, and their weakest modes dropped.
 BATCH_BYTES = {"memory": 2**29, "lazy": 2**26}
@@ -72,36 +74,45 @@ def learn(
     variance: float,
     balance: float,
 ) -> Generator[Progress, None, tuple[Modes, np.ndarray, np.ndarray]]:
-    """Fit the modes to the `used` images in three reads. Returns them, and every image's scores and pose.
+    """Fit the modes to the `used` images. Returns them, and every image's scores and pose.
 
     `warps` are on the frame's knots, and `span` (C,) is the range of each channel.
     """
-    count, blocks = int(used.sum()), stack.blocks()
-    each = blocks, [warps[block.index] for block in blocks], [used[block.index] for block in blocks]
-    scale = (1 / span).astype(np.float32)[:, None, None, None]
-    sums = yield from staged("Mean texture", add_up(stack, partial(_sums, frame), *each))
-    mean, coverage = (sums / count).astype(np.float32)
-    # Pixels that few images saw hold mostly made-up values: they follow the modes, but hardly steer them.
-    pixel_weights = scale * np.sqrt(np.maximum(coverage, 0.01))
-    deviations = partial(_deviations, frame, mean, pixel_weights)
-    rank = max(FEWEST_STREAMED, BATCH_BYTES["lazy" if stack.lazy else "memory"] // mean.nbytes)
-    rank = count if variance == 1 else rank
-    texture = yield from _stream(stack, deviations, each, rank, mean.size)
-    parts = yield from staged("Scores", run(stack, partial(_texture_weights, texture, deviations), *each[:2]))
+    count = int(used.sum())
+    size = 4 * stack.channels * math.prod(frame.grid.shape)
+    rank = max(FEWEST_STREAMED, BATCH_BYTES["lazy" if stack.lazy else "memory"] // size)
+    rank = stack.count if variance == 1 else rank
+    precision = (
+        np.float64 if variance > 0.999 else np.float32
+    )  # twice as fast, but blind to the faintest modes
+    mean, pixel_weights, texture, parts = yield from decompose(
+        stack, frame, warps, used, span, rank, precision
+    )
 
     # The mean's gradient, not each image's: moving noise, or detail that no mode draws, changes no shape.
     slopes = np.array(np.gradient(mean, axis=[1 + axis for axis in frame.axes])) * pixel_weights
     structure = np.einsum("ac...,bc...->ab...", slopes, slopes)
-    energy = frame.gather(np.trace(structure)).astype(float) + _STILL**2
+    # A shape is smooth, so a few samples to a cell of its spline are enough to weigh it.
+    bins = [level.step for level in plan(frame.grid.shape, frame.spacing)]
+    grids = [
+        frame.grid.binned(tuple(map(int, b)))
+        for b in bins
+        if (b <= np.maximum(1, np.divide(frame.knots.step, 4))).all()
+    ]
+    coarse, structure = (
+        replace(frame, grid=grids[-1]),
+        reduce(structure, grids)[-1] * math.prod(grids[-1].step),
+    )
+    energy = coarse.gather(np.trace(structure)).astype(float) + _STILL**2
     knot_weights = energy / energy.sum()
     poses, shapes = frame.split(warps, knot_weights)
     mean_shape = shapes[used].mean(0)
-    shape = yield from staged("Shape modes", Pca.fit(shapes[used] - mean_shape))
+    shape = yield from staged("Shape modes", Pca.fit([shapes[used] - mean_shape]))
     shape = shape.above(count * shapes.shape[1] * _STILL**2)
-    weighting, inverse = yield from staged("Shape modes", _weighting(frame, shape, structure, balance))
+    weighting, inverse = yield from staged("Shape modes", _weighting(coarse, shape, structure, balance))
 
-    joined = np.hstack([shape.project(shapes - mean_shape) @ weighting, np.concatenate(parts)])
-    combined = yield from staged("Joining", Pca.fit(joined[used], rank))
+    joined = np.hstack([shape.project(shapes - mean_shape) @ weighting, parts])
+    combined = yield from staged("Joining", Pca.fit([joined[used]], rank))
     combined = combined.above(count * mean.size * _STILL**2)
     if not len(combined.axes):
         raise ValueError(
@@ -133,46 +144,15 @@ def learn(
     return modes, joined @ (axes / sd).T, poses
 
 
-def _sums(frame: Frame, block: Block, warps: Warps, used: np.ndarray) -> np.ndarray:
-    """The sums of the textures, and of where they were seen."""
-    pulled = warps.pull(block.read(), frame.grid)
-    return np.array([fill(pulled)[used].sum(0, dtype=float), np.isfinite(pulled[used]).sum(0)])
-
-
-def _deviations(
-    frame: Frame, mean: np.ndarray, weights: np.ndarray, block: Block, warps: Warps
-) -> np.ndarray:
-    return ((frame.textures(block.read(), warps) - mean) * weights).reshape(len(warps), -1)
-
-
-def _texture_weights(texture: Pca, deviations: partial, block: Block, warps: Warps) -> np.ndarray:
-    return texture.project(deviations(block, warps))
-
-
-def _stream(
-    stack: Stack, deviations: partial, each: tuple[list, ...], rank: int, size: int
-) -> Generator[Progress, None, Pca]:
-    """The PCA of the textures, about `rank` at a time. It is exact if that is all of them."""
-    pca = Pca(np.empty((0, size), np.float32), np.empty(0), 0.0)
-    length = -(-rank * len(each[0]) // stack.count)
-    starts = range(0, len(each[0]), length)
-    for number, start in enumerate(starts, 1):
-        blocks, warps, used = (items[start : start + length] for items in each)
-        stage = f"Texture modes, part {number} of {len(starts)}" if len(starts) > 1 else "Texture modes"
-        rows = yield from staged(stage, run(stack, deviations, blocks, warps))
-        rows = [part if wanted.all() else part[wanted] for part, wanted in zip(rows, used, strict=True)]
-        pca = yield from staged(stage, pca.extended(rows, rank))
-    return pca
-
-
 def _weighting(
     frame: Frame, shape: Pca, structure: np.ndarray, balance: float
 ) -> Steps[tuple[np.ndarray, np.ndarray]]:
     """W_s and its inverse, from W_sᵀ W_s = balance² P_sᵀ G P_s."""
-    metric = np.zeros((len(shape.axes),) * 2)
-    for row, axis in enumerate(shape.axes):
-        metric[row] = shape.axes @ frame.intensity_change(axis, structure)
-        yield row / len(metric)
-    values, vectors = eigh(metric)
+    runs = np.array_split(shape.axes, len(shape.axes) // 16 + 1)
+    changes = yield from run(
+        None, partial(frame.intensity_change, structure=structure), [r for r in runs if len(r)]
+    )
+    metric = np.concatenate([shape.axes[:0], *changes]) @ shape.axes.T
+    values, vectors = eigh(metric, driver="evd")
     roots = balance * np.sqrt(np.maximum(values, 1e-9 * values.max(initial=_STILL**2)))
     return (vectors * roots) @ vectors.T, (vectors / roots) @ vectors.T
