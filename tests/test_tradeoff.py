@@ -3,7 +3,7 @@ import pytest
 
 import napari_congeal as nc
 from napari_congeal.core.parallel import drain
-from napari_congeal.core.tradeoff import Tradeoff
+from napari_congeal.core.tradeoff import Tradeoff, rate_and_distortion
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,17 @@ def test_the_sheet_runs_from_the_images_to_their_mean(result):
     assert errors[0] < errors[3] < errors[-1]
     spread = sheet.aligned[..., 24:40, 24:40].std(0).mean((1, 2))
     assert spread[-1] < spread[0] / 4
+
+
+def test_parts_of_large_images_stand_for_the_whole():
+    large = nc.align(nc.datasets.drifting_micrograph(count=5, size=300).data, canvas="full")
+    curve, sheet, solution = drain(Tradeoff(large).curve()), drain(Tradeoff(large).sheet(2)), large.solution
+    np.testing.assert_allclose(curve.point, rate_and_distortion(large.patterns), rtol=0.02)
+    templates = large.patterns.with_lam(sheet.lams[3]).block(large.stack.block(4, 5))
+    own = solution.push(templates, np.array([4]), large.grid, (1, 300, 300))
+    for found, whole in ((sheet.aligned, templates), (sheet.own, (own - solution.low) / solution.span)):
+        y, x = (np.array(whole.shape[3:]) - 64) // 2
+        assert abs(found[1, 3] - whole[0, 0, 0, y:-y, x:-x]).mean() < 1e-3
 
 
 @pytest.mark.filterwarnings("ignore::napari_congeal.AlignmentWarning")

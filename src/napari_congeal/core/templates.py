@@ -109,6 +109,25 @@ class Templates:
         other.lam, other._fitted = lam, self._fitted if lam == self.lam else None
         return other
 
+    def within(self, window: tuple[slice, ...]) -> "Templates":
+        """The same on a (z, y, x) window of the grid, where a new λ is cheaper. No data is read again."""
+        self._ready()
+        index = np.arange(math.prod(self._shape)).reshape(self._shape)[:, *window]
+        start, _, step = np.transpose(list(map(slice.indices, window, self.grid.shape)))
+        grid = Grid(
+            index.shape[1:], tuple(self.grid.origin + start * self.grid.step), tuple(step * self.grid.step)
+        )
+        whole = self._shared["summary"].parts
+        summary = Summary(whole.shape[2], index.size)
+        (tile, lane), (to, at) = (
+            divmod(each, whole.shape[-1]) for each in (index.ravel(), np.arange(index.size))
+        )
+        summary.parts[to, ..., at] = whole[tile, ..., lane]
+        other = Templates(self.stack, self.solution, grid, self.lam, self._sigma, self.density)
+        survey = replace(self._shared["survey"], grid=grid, pixels=index.size)
+        other._shared = self._shared | {"survey": survey, "summary": summary, "kept": {}}
+        return other
+
     def prepare(self) -> Steps[None]:
         """Do the work now, yielding the fraction done. Closing the generator stops it."""
         if self._fitted is not None:
@@ -125,6 +144,10 @@ class Templates:
 
         yield from part(start, 1, run(None, work, summary.shares()))
         self._fitted = table, self._untiled(maps)
+
+    def keep(self, block: Block) -> None:
+        """Resample a block once, for every λ."""
+        self._shared["kept"][block.index.tobytes()] = self._shared["survey"].pull(block)
 
     def block(self, block: Block) -> np.ndarray:
         """The templates of a block's images, (B, C, *grid.shape), NaN where they were not seen."""

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .fit import Fit
 from .grid import Grid
-from .parallel import Steps, part
+from .parallel import Steps, part, run
 from .result import Alignment
 from .solution import Solution
 from .stack import Stack
@@ -19,7 +20,9 @@ from .templates import Templates
 from .warps import Warps
 
 NUDGE = 1.25  # the tangent is measured from λ / NUDGE to λ · NUDGE
+SAMPLES = 2**16  # pixels enough for a mean
 THUMBNAIL = 64  # of images over twice this size the middle is shown, since shrinking would hide the noise
+_RIM = 12  # pixels about a thumbnail that its interpolation can feel
 
 
 class Curve(NamedTuple):
@@ -71,9 +74,14 @@ def rate_and_distortion(templates: Templates) -> np.ndarray:
     )
 
 
-def _middle(image: np.ndarray) -> np.ndarray:
-    y, x = ((size - THUMBNAIL) // 2 * (size > 2 * THUMBNAIL) for size in image.shape)
-    return image[y : image.shape[0] - y, x : image.shape[1] - x].copy()
+def _middle(shape: tuple[int, ...]) -> Grid:
+    """The pixels of a thumbnail."""
+    y, x = ((size - THUMBNAIL) // 2 * (size > 2 * THUMBNAIL) for size in shape[1:])
+    return Grid((1, shape[1] - 2 * y, shape[2] - 2 * x), (shape[0] // 2, y, x))
+
+
+def _window(start: ArrayLike, shape: ArrayLike) -> tuple[slice, ...]:
+    return tuple(map(slice, np.asarray(start), np.add(start, shape)))
 
 
 def with_warps(solution: Solution, warps: Warps) -> Solution:
@@ -94,15 +102,20 @@ class Tradeoff:
         self._unaligned: Templates | None = None
 
     def curve(self) -> Steps[Curve]:
-        """D(R) from nearly the data to nearly its mean, and the tangent at the present λ."""
+        """D(R) from nearly the data to nearly its mean, and the tangent at the present λ.
+
+        Large images are judged on a sample of their pixels.
+        """
         now = self.result.patterns
         lams = yield from self._range(21)
         wanted = [now.lam, now.lam / NUDGE, now.lam * NUDGE, *lams]
-        for done, lam in enumerate(wanted):
-            if lam not in self._sweep:
-                other = now.with_lam(lam)
-                yield from part(done / len(wanted), (done + 1) / len(wanted), other.prepare())
-                self._sweep[lam] = rate_and_distortion(other)
+        if missing := [lam for lam in wanted if lam not in self._sweep]:
+            stride = math.ceil((now.entropy.size / SAMPLES) ** (1 / now.grid.ndim))
+            sample = now.within(tuple(slice(min(stride, n) // 2, None, stride) for n in now.grid.shape))
+        for done, lam in enumerate(missing):
+            other = sample.with_lam(lam)
+            yield from part(done / len(missing), (done + 1) / len(missing), other.prepare())
+            self._sweep[lam] = rate_and_distortion(other)
         point, below, above, *points = (self._sweep[lam] for lam in wanted)
         rate, distortion = above - below
         return Curve(lams, np.array(points), now.lam, point, distortion / rate if rate < -1e-6 else math.nan)
@@ -148,25 +161,38 @@ class Tradeoff:
 
     def sheet(self, images: int = 8, channel: int = 0) -> Steps[Sheet]:
         """The templates of a few images as λ grows, in the aligned frame and in each image's own."""
-        now, (c, z) = self.result.patterns, self._plane(channel)
+        now, (c, _) = self.result.patterns, self._plane(channel)
         solution, stack, used = now.solution, now.stack, np.flatnonzero(now.solution.used)
         chosen = used[np.linspace(0, len(used) - 1, min(images, len(used))).astype(int)]
         lams = np.array([0, *(yield from self._range(7))[1:]])
-        aligned, own = [], []
-        for done, lam in enumerate(lams):
-            other = now.with_lam(lam)
-            yield from part(done / len(lams), done / len(lams), other.prepare())
-            for i in chosen:
-                block = stack.block(i, i + 1)
-                templates = other.block(block)
-                model = solution.push(templates, block.index, now.grid, stack.shape)[0, c]
-                aligned.append(_middle(templates[0, c, z]))
-                own.append((_middle(model[len(model) // 2]) - solution.low[c]) / solution.span[c])
-                yield done / len(lams)
-        shape = (len(lams), len(chosen))
-        return Sheet(
-            chosen, lams, *(np.reshape(e, shape + e[0].shape).swapaxes(0, 1) for e in (aligned, own))
-        )
+        # Only the part of the aligned frame that some thumbnail shows is worked on.
+        middle, own = _middle(now.grid.shape), _middle(stack.shape)
+        points = own.binned((1, 8, 8)).points()[:, :3]
+        shown = solution.warps.to_aligned(chosen.repeat(len(points)), np.tile(points, (len(chosen), 1)))
+        shown = np.vstack([(shown - now.grid.origin) / now.grid.step, middle.corners()[:, :3]])
+        low, high = np.maximum(shown.min(0) - _RIM, 0).astype(int), (shown.max(0) + _RIM).astype(int)
+        near = now.within(_window(low, high - low))
+        sweep = [near.with_lam(lam) for lam in lams]
+        for done, other in enumerate(sweep):
+            yield from part(done / len(lams) / 2, (done + 1) / len(lams) / 2, other.prepare())
+
+        def draw(i: int) -> tuple[np.ndarray, np.ndarray]:
+            block = stack.block(i, i + 1)
+            near.keep(block)
+            templates = np.concatenate([each.block(block) for each in sweep])
+            fit = solution.fit[block.index]
+            exposed = fit[np.zeros(len(lams), int)].expose(templates, near.grid)
+            warps = replace(fit.warps, matrices=np.linalg.inv(own.matrix) @ fit.warps.matrices)
+            model = warps.push(exposed[None, :, c], near.grid, own.shape)[0, :, 0]
+            if solution.pattern is not None:
+                model += solution.pattern[c][_window(own.origin, own.shape)]
+            aligned = np.concatenate(
+                [each[c][_window(middle.origin - low, middle.shape)] for each in templates]
+            )
+            return aligned, (model - solution.low[c]) / solution.span[c]
+
+        rows = yield from part(0.5, 1, run(None, draw, chosen.tolist()))
+        return Sheet(chosen, lams, *map(np.array, zip(*rows, strict=True)))
 
     def entropy(self, channel: int = 0) -> Steps[Entropy]:
         """The entropy map before and after alignment, at the same λ and σ."""
