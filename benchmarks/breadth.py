@@ -12,7 +12,7 @@ import os
 import tempfile
 import time
 from contextlib import chdir, redirect_stdout
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from io import BytesIO, StringIO
 from itertools import count
 
@@ -69,6 +69,7 @@ class Desk:
 
         from napari_congeal import widgets
 
+        napari.Viewer.close_all()  # with two windows, clearing one can delete what the other draws with
         self.viewer = napari.Viewer() if window else napari.components.ViewerModel()
         self.app, self.widget = use_app().native, name and getattr(widgets, name)(self.viewer)
         if name:
@@ -170,6 +171,7 @@ def jobs(desk, images, height, width, dtype):
         [np.arange(images * height) // height, rng.uniform(0, height, (images * height, 2))]
     )
     beads = np.column_stack([spots[:, 0], np.tile(spots[:height, 1:], (images, 1)) + spots[:, :1] / 9])
+    labels = (flat // (flat.max() // 9)).astype("u4")
     result.save(saved := new(".congeal"))
 
     def after(name, action, run=lambda: result):
@@ -205,6 +207,10 @@ def jobs(desk, images, height, width, dtype):
             partial(at.wait, at.widget.run) if name else partial(plugin.align_points_layer, at.viewer, layer)
         )
 
+    def six_images(viewer):
+        for number in range(6):
+            viewer.add_image(flat, visible=not number, contrast_limits=(0, 1))
+
     def lam():
         return rng.uniform(0.01, 0.02)
 
@@ -217,10 +223,7 @@ def jobs(desk, images, height, width, dtype):
     yield "`reference=`", lambda: aligning(desk, flat, reference=result)
     yield "lazy, from zarr", lambda: aligning(desk, flat, lazy=True)
     yield "`apply`", lambda: applying(desk, result, "image", flat)
-    yield (
-        "`apply`, labels",
-        lambda: applying(desk, result, "labels", (flat // (flat.max() // 9)).astype("u4")),
-    )
+    yield "`apply`, labels", lambda: applying(desk, result, "labels", labels)
     yield "`apply`, points", lambda: applying(desk, result, "points", spots)
     plain = {
         "a lazy frame": {
@@ -270,14 +273,7 @@ def jobs(desk, images, height, width, dtype):
             "function": lambda: partial(nc.load, saved),
             "layer": lambda: partial(plugin.files.read_alignment, saved),
         },
-        "napari alone: six `add_image`": {
-            "layer": lambda: partial(
-                lambda viewer: [
-                    viewer.add_image(flat, visible=not n, contrast_limits=(0, 1)) for n in range(6)
-                ],
-                desk(None).open(flat).viewer,
-            )
-        },
+        "napari alone: six `add_image`": {"layer": lambda: partial(six_images, desk(None).open(flat).viewer)},
     }
     yield from ((name, interfaces.copy) for name, interfaces in plain.items())
 
@@ -301,7 +297,7 @@ def milliseconds(interfaces):
 def breadth(_=None, window=False, words=()):
     if not window:
         os.environ["QT_QPA_PLATFORM"] = "offscreen"
-    desk = cache(partial(Desk, window))
+    desk = lru_cache(1 if window else None)(partial(Desk, window))
     yield "job", "function", "command line", "six outputs", "layer call", "widget"
     for title, size in SIZES.items():
         yield f"**{title}**", *[""] * 5
