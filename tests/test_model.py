@@ -115,6 +115,17 @@ def test_unseen_images(model):
     assert model.reconstruct(images[0], modes=1).shape == (48, 48)
 
 
+@pytest.mark.filterwarnings("ignore::napari_congeal.AlignmentWarning")
+def test_masked_cropped_and_blank_images_are_encoded(model):
+    images, mask = leaves(4, 2)[0], np.ones((48, 48), bool)
+    whole, mask[:, 30:34] = model.encode(images, 1), False
+    np.testing.assert_allclose(model.encode(np.where(mask, images, 9), 1, mask=mask), whole, atol=0.15)
+    np.testing.assert_allclose(model.encode(images[:, :45, :43], 1), whole, atol=0.15)
+    images[0], images[1] = np.nan, 0
+    assert np.isfinite(model.reconstruct(images)).all()
+    np.testing.assert_allclose(model.encode(images, 1)[2:], whole[2:], atol=0.15)
+
+
 def test_a_misleading_alignment_does_not_spoil_the_match(stack, model):
     images = Stack(stack[:1])
     astray = Warps.identity(1)

@@ -215,7 +215,8 @@ class ShapeIntensityModel:
         assert stack is not None
         with SERIAL_BLAS:
             matcher = Matcher(self.frame, self.modes, count, self.alignment.solution.span)
-        blocks = stack.blocks()
+        size = min(len(stack.blocks()[0].index), 2**21 // count**2 + 1)  # each image keeps a Hessian
+        blocks = [stack.block(i, min(i + size, stack.count)) for i in range(0, stack.count, size)]
         warps = [placed.solution.warps[block.index] for block in blocks]
         parts = yield from staged("Matching", run(stack, matcher.match, blocks, warps))
         if draw:

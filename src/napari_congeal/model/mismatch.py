@@ -1,15 +1,20 @@
 """How far a model's drawing is from an image, and which way its weights and pose should move.
 
-Texture and shape are linear in the weights. So for a whole block of images the error takes one matrix
-product and one resampling, and its gradient one more product: no Jacobian is formed.
+Texture and shape are linear in the weights. So for a whole block of images the error takes a few matrix
+products and one resampling, and its gradient their transposes: no Jacobian is formed.
 """
+
+import math
 
 import numpy as np
 
 from napari_congeal.core.grid import Grid
 from napari_congeal.core.jit import jit
 from napari_congeal.core.resample import Sampler
+from napari_congeal.core.spline import separable
 from napari_congeal.model.frame import Frame
+
+_SAMPLES = 2**14  # at least so many go into the first guess at the Hessian
 
 
 class Mismatch:
@@ -31,21 +36,27 @@ class Mismatch:
         self, frame: Frame, grid: Grid, shapes: np.ndarray, textures: np.ndarray, coverage: np.ndarray,
         span: np.ndarray,
     ) -> None:  # fmt: skip
-        self.grid, self.axes, self.emphasis = grid, frame.axes, (1 / span**2).astype(np.float32)
-        self.generators = frame.pose_generators[:, self.axes][..., [*self.axes, 3]].astype(np.float32)
-        points = frame.spline(shapes).field(grid)[:, self.axes].reshape(len(shapes), len(self.axes), -1)
-        points[0] += grid.points().T[self.axes]
-        self.points, self.textures = (each.reshape(len(shapes), -1) for each in (points, textures))
-
-        slopes = np.array([np.gradient(textures[0], grid.step[a], axis=a - 3) for a in self.axes])
-        moves = np.concatenate(
-            [points[1:], self.generators[..., :-1] @ points[0] + self.generators[..., -1:]]
+        self.grid, self.knots, self.emphasis = grid, frame.knots, (1 / span**2).astype(np.float32)
+        self.axes, self.generators, self.textures = (
+            frame.axes,
+            frame.pose_generators,
+            textures.reshape(len(shapes), -1),
         )
-        jacobian = np.einsum("dcn,pdn->pcn", slopes.reshape(len(slopes), len(span), -1), moves)
+        self.bases = [basis.astype(np.float32) for basis in frame.spline(shapes).bases(grid)]
+        # A B-spline reproduces affine maps, so poses act on its control points: (1 + m, 4, knots).
+        self.points = np.pad(shapes.reshape(len(shapes), 3, -1), ((0, 0), (0, 1), (0, 0)))
+        self.points[0] += frame.knots.points().T
+
+        stride = max(1, int((math.prod(grid.shape) / _SAMPLES) ** (1 / len(self.axes))))
+        some = np.s_[..., ::stride, ::stride, ::stride]
+        slopes = np.array([np.gradient(textures[0], grid.step[a], axis=a - 3)[some] for a in self.axes])
+        moves = np.concatenate([self.points[1:], self.generators @ self.points[0]])[:, self.axes]
+        moves = separable(self._on_knots(moves), [basis[::stride] for basis in self.bases])
+        jacobian = np.einsum("dc...,pd...->pc...", slopes, moves)
+        jacobian[: len(shapes) - 1] -= textures[1:][some]
+        jacobian *= np.sqrt(coverage[some] * self.emphasis[:, None, None, None])
         jacobian = jacobian.reshape(len(moves), -1)
-        jacobian[: len(shapes) - 1] -= self.textures[1:]
-        jacobian *= np.sqrt(coverage.reshape(len(span), -1) * self.emphasis[:, None]).ravel()
-        normal = (jacobian @ jacobian.T).astype(float) / coverage.sum()
+        normal = (jacobian @ jacobian.T).astype(float) / coverage[some].sum()
         self.inverse_hessian = np.linalg.inv(normal + np.diag(1e-3 * normal.diagonal() + 1e-12))
 
     def __call__(
@@ -55,20 +66,25 @@ class Mismatch:
 
         `poses` lead to the samples of `images`. An image that the model does not touch has infinite error.
         """
-        count, weights = len(weights), np.column_stack([np.ones(len(weights)), weights]).astype(np.float32)
-        bent = (weights @ self.points).reshape(count, len(self.axes), -1)
-        residual = images(
-            poses * [0, 0, 0, 1], self.grid.shape, poses[:, :3, self.axes].astype(np.float32) @ bent
-        )
-        force, sums = np.empty_like(bent), np.zeros((count, 2))
-        _weigh(residual, weights @ self.textures, bent, self.emphasis, self.grid.step, force, sums)
-        moments = np.concatenate([force @ bent.swapaxes(1, 2), force.sum(2, keepdims=True)], 2)
+        count, weights = len(weights), np.column_stack([np.ones(len(weights)), weights])
+        points = np.tensordot(weights, self.points, 1)
+        bent = separable(self._on_knots(poses[:, :3] @ points), self.bases)
+        residual = images(np.zeros_like(poses), self.grid.shape, bent)
+        force, sums = np.empty((count, len(self.axes), *self.grid.shape), np.float32), np.zeros((count, 2))
+        textures = weights.astype(np.float32) @ self.textures
+        _weigh(residual, textures, bent, self.emphasis, self.grid.step, force, sums)
+        pulls = separable(force, [basis.T for basis in self.bases]).reshape(count, len(self.axes), -1)
+        pulls = poses[:, self.axes].swapaxes(1, 2) @ pulls
         gradient = np.hstack([
-            force.reshape(count, -1) @ self.points[1:].T - residual.reshape(count, -1) @ self.textures[1:].T,
-            np.einsum("bij,pij->bp", moments, self.generators),
+            pulls.reshape(count, -1) @ self.points[1:].reshape(len(self.points) - 1, -1).T
+            - residual.reshape(count, -1) @ self.textures[1:].T,
+            np.einsum("bij,pij->bp", pulls @ points.swapaxes(1, 2), self.generators),
         ])  # fmt: skip
         area = np.maximum(sums[:, 1:], 1e-30)
         return np.where(sums[:, 1] > 0, sums[:, 0] / area[:, 0], np.inf), gradient / area
+
+    def _on_knots(self, points: np.ndarray) -> np.ndarray:
+        return points.astype(np.float32).reshape(*points.shape[:2], *self.knots.shape)
 
 
 @jit
@@ -100,13 +116,8 @@ def _weigh(
     channels, depth, height, width = images.shape[1:]
     size, zero, one = depth * height * width, np.float32(0), np.float32(1)
     for i in range(len(images)):
-        image, texture, points, out = (
-            images[i].ravel(),
-            textures[i].ravel(),
-            bent[i].ravel(),
-            force[i].ravel(),
-        )
-        last = len(points) - size
+        image, texture, points, out = images[i].ravel(), textures[i], bent[i].ravel(), force[i].ravel()
+        last = len(out) - size
         for row in range(depth * height):
             z = _neighbours(row // height, depth, height * width, step[0])
             y = _neighbours(row % height, height, width, step[1])
@@ -114,8 +125,8 @@ def _weigh(
             for column in range(width):
                 at, x = row * width + column, _neighbours(column, width, 1, step[2])
                 a0, a1, a2 = _slope(points, at, z, y, x) if depth > 1 else (one, zero, zero)
-                b0, b1, b2 = _slope(points, last - size + at, z, y, x)
-                c0, c1, c2 = _slope(points, last + at, z, y, x)
+                b0, b1, b2 = _slope(points, size + at, z, y, x)
+                c0, c1, c2 = _slope(points, 2 * size + at, z, y, x)
                 volume = a0 * (b1 * c2 - b2 * c1) + a1 * (b2 * c0 - b0 * c2) + a2 * (b0 * c1 - b1 * c0)
                 area, p, q, r = abs(volume), zero, zero, zero
                 for c in range(channels):
