@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from napari_congeal.core.families import expm
 from napari_congeal.core.grid import Grid
+from napari_congeal.core.matrices import expm
 from napari_congeal.core.warps import Warps
 
 

@@ -16,10 +16,12 @@ from napari_congeal import datasets
 from napari_congeal.core.camera import survey
 from napari_congeal.core.consensus import Consensus
 from napari_congeal.core.density import Density
-from napari_congeal.core.families import Linear, expm
+from napari_congeal.core.exposure import exposure
+from napari_congeal.core.families import Linear
 from napari_congeal.core.fit import Fit
-from napari_congeal.core.gauss_newton import exposure, step
+from napari_congeal.core.gauss_newton import step
 from napari_congeal.core.grid import Grid
+from napari_congeal.core.matrices import advanced, undone
 from napari_congeal.core.parallel import drain
 from napari_congeal.core.stack import Stack
 from napari_congeal.core.tiles import Tiles
@@ -115,25 +117,65 @@ def test_the_number_of_threads_does_not_matter():
     assert outputs[0] == outputs[1] != b""
 
 
-def test_expm_matches_scipy():
-    motions = np.random.default_rng(0).normal(0, 0.2, (20, 4, 4)) * [1, 1, 1, 50] * [[1], [1], [1], [0]]
-    np.testing.assert_allclose(expm(motions), linalg.expm(motions), atol=1e-8)
+def test_small_matrices_match_scipy():
+    motions = np.random.default_rng(0).normal(0, 0.2, (2, 20, 4, 4)) * [1, 1, 1, 50] * [[1], [1], [1], [0]]
+    first, second = linalg.expm(motions)
+    np.testing.assert_allclose(advanced(first, motions[1]), first @ second, atol=1e-8)
+    np.testing.assert_allclose(undone(first), linalg.inv(first), atol=1e-10)
 
 
-def test_the_density_matches_its_kernel_sum():
-    rng = np.random.default_rng(0)
-    values, weights = rng.normal(0.5, 0.2, (30, 2, 1, 20, 20)).astype("f4"), rng.uniform(0.2, 1, 30)
-    values[rng.random(values.shape) < 0.1] = np.nan
-    density = Density.around(Grid((1, 20, 20)), 2, 0.06, 12)
-    density.add(values, weights)
+def kernel(density, values, weights):
+    """(K, K, ...): the weight that each image gives to each other's value."""
     centres = 0.5 + density.width * (np.arange(density.bins) - (density.bins - 1) / 2)
-    hats = np.nan_to_num(
-        np.maximum(1 - np.abs(values.clip(centres[0], centres[-1])[..., None] - centres) / density.width, 0)
-    )
-    kernel = np.einsum("i...b,j...b,j->ij...", hats, hats, weights)
-    floor = (0.7 * (1 - weights) + 0.001)[:, None, None, None, None]
-    expected = np.nansum(kernel * (values[:, None] - values), 1) / (kernel.sum(1) + floor)
-    np.testing.assert_allclose(density.shift(values, weights)[0], expected, atol=2e-4)
+    offsets = (values.clip(centres[0], centres[-1])[..., None] - centres) / density.width
+    hats = np.nan_to_num(np.maximum(1 - np.abs(offsets), 0))
+    return np.einsum("i...b,j...b,j->ij...", hats, hats, weights)
+
+
+def mean_shift(density, values, weights):
+    near, floor = kernel(density, values, weights), 0.7 * (1 - weights) + 0.001
+    return (np.nansum(near * (values[:, None] - values), 1).T / (near.sum(1).T + floor)).T
+
+
+def random_density(shape):
+    rng = np.random.default_rng(0)
+    values, weights = rng.normal(0.5, 0.2, (9, 2, *shape)).astype("f4"), rng.uniform(0.2, 1, 9)
+    values[rng.random(values.shape) < 0.1] = np.nan
+    density = Density.around(Grid(shape), 2, 0.06, 12)
+    density.add(values, weights)
+    return density, values, weights
+
+
+def test_the_rate_matches_the_kernel_sum():
+    density, values, weights = random_density((2, 7, 21))
+    others = 1 - np.eye(len(values))
+    mass = np.einsum("ij...,ij->i...", kernel(density, values, weights), others)
+    count = np.einsum("j...,ij->i...", np.isfinite(values), others * weights)
+    nats = np.log((mass / density.width + 1 + 0.02 * count) / (count + 1)) + 0 * values
+    expected = np.nansum(nats[:, 1], (1, 2, 3)), np.isfinite(nats[:, 1]).sum((1, 2, 3))
+    np.testing.assert_allclose(density.saving(values, values, weights, np.array([0, 1])), expected, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "side"),
+    [((1, 20, 21), 2), ((1, 37, 70), 7), ((1, 65, 81), 16), ((9, 13, 19), 4), ((1, 5, 6), 2)],
+)
+def test_the_sums_of_a_tile_match_numpy(shape, side):
+    density, values, weights = random_density(shape)
+    camera = drain(survey(Stack(values, "TCZYX"), [density.grid], np.ones(2, "f4")))
+    consensus = Consensus.of(density, np.full(2, 1e-3), camera, density.grid, side, 1)
+    *gradient, u = consensus.guide
+    r, s = values - u, mean_shift(density, values, weights)
+    terms, earlier = [1, u, r, s, u * u, r * u, r * r, s * s, s * r], []
+    for g in gradient[::-1][: 2 + (shape[0] > 1)]:
+        earlier.append(g)
+        terms += [g * other for other in (1, u, s, *earlier)]
+    expected = np.nan_to_num(np.stack([term + 0 * r for term in terms], 2))
+    for axis, step_ in enumerate(consensus.tile, 3):
+        expected = np.add.reduceat(expected, range(0, expected.shape[axis], step_), axis)
+    expected, sums = expected.reshape(*expected.shape[:3], -1), Tiles.of(values, consensus, weights).sums
+    np.testing.assert_allclose(sums[..., : expected.shape[-1]], expected, rtol=1e-3, atol=2e-3)
+    assert not sums[..., expected.shape[-1] :].any()
 
 
 @pytest.mark.parametrize("alpha", [0.1, 1, 30])
@@ -149,12 +191,11 @@ def test_the_step_solves_the_full_sparse_system(alpha):
     family = Linear.named("affine", grid.shape, np.ones(3))
     after, report = step(patterns, fit, consensus, family, np.ones(1, "f4"))
 
-    shift = density.shift(patterns, fit.weight)[0]
-    tiles = Tiles.of(patterns, shift, consensus, fit.weight)
-    light, summary = exposure(tiles, consensus.tiles, consensus.noise / fit.gain**2), tiles.summary
+    shift, tiles = mean_shift(density, patterns, fit.weight), Tiles.of(patterns, consensus, fit.weight)
+    light, summary = exposure(tiles, consensus.tiles, fit, consensus.noise), tiles.summary
     tile = (np.arange(size)[:, None] // side * (size // side) + np.arange(size) // side).ravel()
     gradient = np.stack([plane.ravel() for plane in consensus.guide[:3]], 1)
-    jacobian = np.einsum("nd,ndp->np", gradient, family.jacobian(consensus.tiles)[tile])
+    jacobian = np.einsum("nd,pdm,nm->np", gradient, family.generators[:, :3], consensus.tiles.points()[tile])
     change, offset = light.change[0, 0], summary.offset[0, 0]
     image = patterns[0].ravel()
     distance = (

@@ -1,5 +1,6 @@
 """The B-spline warp family: a displacement field under the affine warp, held back by its bending energy."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import product
@@ -9,6 +10,7 @@ from scipy import linalg, sparse
 
 from .families import Step
 from .grid import Grid
+from .lanes import padded
 from .spline import Spline, separable
 from .warps import Warps
 
@@ -29,7 +31,7 @@ def knot_grids(shape: tuple[int, ...], spacing: np.ndarray, lattice: Grid) -> li
         )
         if grids and (step[1:].max() < 6 or counts.prod() > _MOST_KNOTS):
             break
-        origin = lattice.corners().mean(0)[:3] - step * (counts - 1) / 2
+        origin = lattice.middle[:3] - step * (counts - 1) / 2
         grids.append(Grid(tuple(counts.tolist()), tuple(origin), tuple(step)))
     return grids
 
@@ -64,13 +66,13 @@ def _unfolded(safe: np.ndarray, wanted: Spline) -> Spline:
 
 def reframed(warps: Warps, frame: Warps) -> Warps:
     """The same correspondences in a new aligned frame. `frame` maps the old one to it."""
-    matrices = warps.matrices @ np.linalg.inv(frame.matrices)
+    matrices = warps.matrices @ frame.inverses
     if not warps.spline:
         return Warps(matrices)
     old = warps.spline.knots
     knots = replace(
         old,
-        origin=tuple(old.origin + (frame.matrices[0] @ old.corners().mean(0) - old.corners().mean(0))[:3]),
+        origin=tuple(old.origin + (frame.matrices[0] @ old.middle - old.middle)[:3]),
     )
     grid = _inside(knots, 2)
     points = grid.points()[:, :3]
@@ -167,12 +169,17 @@ class Bending:
             for b in bases
         ]
         pairs = [(b[..., None] * near).reshape(len(b), -1).T for b, near in zip(bases, windows, strict=True)]
-        tensor = np.moveaxis(tensor[:, :, axes[:, None], axes], 1, -1).reshape(
-            len(warps), len(axes), len(axes), *tiles.shape
+        given, count = (
+            axes - 3,
+            math.prod(tiles.shape),
+        )  # axes counted from the last, and tiles without padding
+        tensor = (
+            tensor[:, given[:, None], given, :count]
+            .astype(float)
+            .reshape(len(warps), len(axes), -1, *tiles.shape)
         )
-        pulls = separable(
-            force.swapaxes(1, 2)[:, axes].reshape(len(warps), -1, *tiles.shape), [b.T for b in bases]
-        )
+        pulls = force[:, given, :count].astype(float).reshape(len(warps), -1, *tiles.shape)
+        pulls = separable(pulls, [b.T for b in bases])
 
         order, cell = np.argsort(self._numbers, axis=None), min(self.knots.step[1:])
         rng = np.random.default_rng(0)
@@ -201,9 +208,12 @@ class Bending:
             error[i] = np.sqrt(len(axes) * max(len(order) - held, 1) / (np.trace(tensor[i]).sum() + 1e-9))
         change /= np.maximum(1, np.linalg.norm(change, axis=1, keepdims=True) / (cell / 4))
         spline = _unfolded(warps.spline.coefficients, Spline(warps.spline.coefficients + change, self.knots))
-        shifts = separable(spline.coefficients - warps.spline.coefficients, bases)
+        shifts = separable((spline.coefficients - warps.spline.coefficients)[:, -force.shape[1] :], bases)
         return Step(
-            Warps(warps.matrices, spline), shifts.reshape(len(warps), 3, -1).swapaxes(1, 2), error, evidence
+            Warps(warps.matrices, spline),
+            padded(shifts.reshape(*force.shape[:2], -1).astype(np.float32)),
+            error,
+            evidence,
         )
 
     def centred(self, warps: Warps, weights: np.ndarray) -> Warps:

@@ -1,5 +1,6 @@
 """What belongs to the camera and not to the specimen: noise, hot pixels, a fixed pattern, borders."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -7,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from .filters import blur, correlate, fill, has_gaps
+from .filters import blur, correlate
+from .gaps import fill, has_gaps
 from .grid import Grid
 from .jit import jit
 from .parallel import Steps, run
@@ -57,12 +59,12 @@ class Camera:
         smoothing = [
             0.48 if step == 1 else 0.65 for step, n in zip(level.step, level.shape, strict=True) if n > 1
         ]
-        return self.noise * noise_gain(level) * np.prod(smoothing)
+        return self.noise * noise_gain(level) * math.prod(smoothing)
 
 
 def noise_gain(level: Grid) -> float:
     """The part of a pixel's white-noise variance that is left at a level."""
-    return float(np.prod([1 if step == 1 else 0.55 / step + 0.15 / step**2 for step in level.step]))
+    return math.prod(1 if step == 1 else 0.55 / step + 0.15 / step**2 for step in level.step)
 
 
 @jit
@@ -145,7 +147,10 @@ def _glimpse(blocks: list[Block], read: Reader, levels: list[Grid], small: int) 
     for number, block in enumerate(blocks):
         pixels = read(block)
         flat = pixels.reshape(*pixels.shape[:2], -1)
-        rims = np.concatenate([pixels[..., [0, -1], :], pixels[..., [0, -1]].swapaxes(-1, -2)], -1)
+        step = 1 + max(pixels.shape[-2:]) // 256
+        rims = np.concatenate(
+            [pixels[..., [0, -1], ::step], pixels[..., ::step, [0, -1]].swapaxes(-1, -2)], -1
+        )
         sample = flat[..., :: 1 + 2 * (flat.shape[2] // 4096)].copy()
         reduced = (
             reduce(pixels, levels if not number else levels[: small + 1])

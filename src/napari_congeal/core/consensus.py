@@ -1,16 +1,19 @@
 """What the images share in one sweep: the density, and the gradient that steers every warp."""
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import fft
 
 from .density import Density
-from .filters import correlate, fill, gaussian, has_gaps
+from .filters import correlate, gaussian, in_plane
+from .gaps import fill, has_gaps
 from .grid import Grid
 from .jit import jit
+from .lanes import padded
 from .parallel import each
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ _FILTERS = [np.array([-a, 1 + 2 * a, -a]) for a in (0.25, 0.0)]
 _FILTERS += [np.convolve([-a, 1 + 2 * a, -a], [0.25, 0.5, 0.25]) for a in (0.8, 0.5, 0.25)]
 _FILTERS += [gaussian(sigma) for sigma in (0.6, 0.9, 1.3, 1.9, 2.8, 4, 5.6)]
 _PATCH = 48
+_REACH = 2 * _PATCH  # how far into what no image saw the filters and the patches look
 
 
 def _response(taps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
@@ -52,7 +56,7 @@ def _change(mean: np.ndarray, count: np.ndarray, out: np.ndarray) -> None:
                 row[x + 1] = (down * down + up * up) * n * n * n
 
 
-def _patches(mean: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, list[int]]:
+def _patches(mean: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Patches of a (Z, Y, X) mean, and how many like it each stands for.
 
     The busiest are all taken, since the detail may be a few specks, and the emptier ones ever more sparsely.
@@ -66,17 +70,45 @@ def _patches(mean: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, list[int]
     sums = busy.reshape(-1, cell, busy.shape[-1]).sum(1).reshape(-1, cell) @ np.ones(cell, np.float32)
     cells = sums.reshape(-1, 3, boxes[2], 3).swapaxes(1, 2).reshape(*boxes, 9)
     ranked = np.argsort(-cells.max(-1), axis=None, kind="stable")
-    strata = np.array_split(ranked, np.unique(np.geomspace(1, len(ranked), 16, endpoint=False).astype(int)))
-    strata = [stratum for stratum in strata if len(stratum)]
-    chosen = np.unravel_index([stratum[len(stratum) // 2] for stratum in strata], boxes)
-    index = []
-    for box, within, size in zip(
-        chosen[1:], divmod(cells[chosen].argmax(-1), 3), mean.shape[1:], strict=True
+    edges = np.array([0, *sorted({int(len(ranked) ** (n / 16)) for n in range(17)})])
+    chosen = np.unravel_index(ranked[(edges[:-1] + edges[1:]) // 2], boxes)
+    shape, starts = tuple(min(_PATCH, size) for size in mean.shape[1:]), []
+    for box, within, size, length in zip(
+        chosen[1:], divmod(cells[chosen].argmax(-1), 3), mean.shape[1:], shape, strict=True
     ):
-        length = min(_PATCH, size)
-        start = (3 * box + within) * 2 * cell + cell - length // 2
-        index.append(np.add.outer(start.clip(0, size - length), np.arange(length)))
-    return mean[chosen[0][:, None, None], index[0][:, :, None], index[1][:, None, :]], list(map(len, strata))
+        starts.append(
+            np.minimum(np.maximum((3 * box + within) * 2 * cell + cell - length // 2, 0), size - length)
+        )
+    corners = zip(chosen[0].tolist(), *(each.tolist() for each in starts), strict=True)
+    return np.array([mean[z, y : y + shape[0], x : x + shape[1]] for z, y, x in corners]), np.diff(edges)
+
+
+class _Spectral(NamedTuple):
+    """What a patch's shape decides. All but the window and the filters' gains are by frequency (Y, X)."""
+
+    window: np.ndarray
+    down: np.ndarray  # (filters, Y)
+    across: np.ndarray  # (filters, X)
+    colour: np.ndarray  # of white noise, after the sampler
+    top: np.ndarray  # True near the Nyquist frequency
+    steep: np.ndarray  # the power gain of the derivative
+    true: np.ndarray  # its product with the exact derivative
+    alias: np.ndarray  # its product with the false shift that aliasing makes, in the camera and the sampler
+
+
+@lru_cache(32)
+def _spectral(shape: tuple[int, ...]) -> _Spectral:
+    def along(size: int) -> tuple[np.ndarray, ...]:
+        k = 2 * np.pi * fft.fftfreq(size)
+        slope, spline = _response(_DERIVATIVE, k), _response(np.array([1, 4, 1]) / 6, k) ** 2
+        gains, window = np.array([_response(taps, k) for taps in _FILTERS]), np.hanning(size + 2)[1:-1]
+        alias = np.abs(slope) * (np.abs(k) / (2 * np.pi - np.abs(k))) ** 4
+        window = (window / np.linalg.norm(window)).astype(np.float32)
+        return gains, window, spline / spline.mean(), np.abs(k) > 1.8, slope**2, slope * k, alias
+
+    (down, across), *pairs = zip(*map(along, shape), strict=True)
+    window, colour, top = (np.outer(*pair) for pair in pairs[:3])
+    return _Spectral(window, down, across, colour, top, *(np.add.outer(*pair) for pair in pairs[3:]))
 
 
 def _best_filter(mean: np.ndarray, count: np.ndarray, single: float, noise: float) -> _Filter:
@@ -85,43 +117,31 @@ def _best_filter(mean: np.ndarray, count: np.ndarray, single: float, noise: floa
     `noise` is the mean's variance. `single` is an image's, raised as far as aliasing averages out.
     """
     patches, weights = _patches(mean, count)
-    height, width = patches.shape[1:]
-    window = np.outer(np.hanning(height + 2)[1:-1], np.hanning(width + 2)[1:-1]).astype(np.float32)
+    window, down, across, colour, top, steep, true, alias = _spectral(patches.shape[1:])
     spectra = fft.fft2((patches - patches.mean((1, 2), keepdims=True)) * window)
-    power = np.average(spectra.real**2 + spectra.imag**2, 0, weights) / (window**2).sum()
-
-    ky, kx = (2 * np.pi * fft.fftfreq(size) for size in (height, width))
-    colour = np.outer(*(_response(np.array([1, 4, 1]) / 6, k) ** 2 for k in (ky, kx)))
-    colour /= colour.mean()
+    power = np.tensordot(weights / weights.sum(), spectra.real**2 + spectra.imag**2, 1)
     # Shot noise is louder where the scene is bright. The top of the spectrum shows how loud it is here.
-    top = np.ix_(np.abs(ky) > 1.8, np.abs(kx) > 1.8)
-    louder = np.clip(power[top].sum() / (noise * colour[top].sum() + 1e-30), 1, 10)
-    single, noise = single * louder, noise * louder
-    dy, dx = _response(_DERIVATIVE, ky), _response(_DERIVATIVE, kx)
-    fy, fx = (np.array([_response(taps, k) for taps in _FILTERS]) for k in (ky, kx))
-    energy = np.add.outer(dy**2, dx**2) * power + 1e-30
-    signal = ((fy @ (np.add.outer(dy * ky, dx * kx) * (power - noise * colour))) * fx).sum(1)
+    louder = min(max(power[top].sum() / (noise * colour[top].sum() + 1e-30), 1), 10)
+    single, floor, energy = single * louder, noise * louder * colour, steep * power + 1e-30
+    signal, bias = (down @ (np.array([true, alias]) * (power - floor)) * across).sum(-1)
+    squares = np.array([(true * floor) ** 2, energy, energy * colour, steep * floor])
+    doubt, total, variance, grain = (down**2 @ squares * across**2).sum(-1)
     # The patches were picked for being busy, and the spectrum is only a sample: count on the least it shows.
-    signal -= np.sqrt(((fy**2 @ (np.add.outer(dy * ky, dx * kx) * noise * colour) ** 2) * fx**2).sum(1))
-    total, variance = (((fy**2 @ e) * fx**2).sum(1) for e in (energy, energy * colour))
-    # Detail near the Nyquist frequency aliases, in the camera and in the sampler, and so shifts falsely.
-    ay, ax = (np.abs(d) * (np.abs(k) / (2 * np.pi - np.abs(k))) ** 4 for d, k in ((dy, ky), (dx, kx)))
-    bias = ((fy @ (np.add.outer(ay, ax) * (power - noise * colour))) * fx).sum(1)
+    signal -= np.sqrt(doubt)
     error = (2 * single * variance * power.size / mean.size + 2 * bias**2) / np.maximum(signal, 1e-15) ** 2
     error[(signal <= 0) | (signal > 4 * total)] = np.inf  # such a filter leaves a mere trace of the scene
     best = np.argmin(error) if np.isfinite(error).any() else -1 if (signal <= 0).all() else 0
-    grain = fy[best] ** 2 @ (np.add.outer(dy**2, dx**2) * noise * colour) @ fx[best] ** 2
-    scale = np.clip(signal[best] / total[best], 0.5, 4)
-    return _Filter(_FILTERS[best], scale, variance[best] / total[best], min(grain / total[best], 1))
+    scale = min(max(signal[best] / total[best], 0.5), 4)
+    return _Filter(_FILTERS[best], scale, variance[best] / total[best], min(grain[best] / total[best], 1))
 
 
 def _slope(image: np.ndarray, count: np.ndarray, best: _Filter, axis: int, step: float) -> np.ndarray:
     """The derivative of a (Z, Y, X) image along an axis, filtered in the plane."""
-    for along in range(axis > 0, 3):
-        taps = best.taps if along else np.ones(1)
-        image = correlate(
-            image, np.convolve(taps, _DERIVATIVE * best.scale / step) if along == axis else taps, along
-        )
+    derivative = _DERIVATIVE * best.scale / step
+    down, across = (np.convolve(best.taps, derivative) if a == axis else best.taps for a in (1, 2))
+    image = in_plane(image, down, across)
+    if not axis:
+        image = correlate(image, derivative, 0)
     if best.grain > 0.15:  # it is noisier still where few images saw it
         image *= count / (count + np.float32(best.grain) * (count.max() - count) + np.float32(1e-9))
     return image
@@ -132,7 +152,7 @@ class Consensus:
     density: Density
     guide: tuple[np.ndarray, ...]  # each (C, Z, Y, X): the gradient along z, y and x, then the mean or NaN
     tile: tuple[int, ...]  # the box of samples over which a warp is taken to be one shift
-    counts: np.ndarray  # (C, tiles): the weight of the images that saw each tile
+    counts: np.ndarray  # (C, padded tiles): the weight of the images that saw each tile
     colour: np.ndarray  # (C,): the noise power that the gradient meets, per unit of residual variance
     variance: np.ndarray  # (C,): of a typical image about the mean
     noise: np.ndarray  # (C,): the variance that the camera's noise leaves at this level, in the input's units
@@ -151,13 +171,17 @@ class Consensus:
         """Summarise a full density. `variance` is that of one image about the mean, for each channel."""
         count, mean = density.centre()
         grid = density.grid
-        box = tuple(min(tile, max(1, size // 4)) for size in grid.shape)
+        *box, across = (min(tile, max(1, size // 4)) for size in grid.shape)
+        box.append(2 ** round(math.log2(across)))  # so that tiles fill a vector
         middles = np.ix_(
             *(np.minimum(np.arange(0, n, t) + t // 2, n - 1) for n, t in zip(grid.shape, box, strict=True))
         )
-        counts = np.ascontiguousarray(count[:, middles[0], middles[1], middles[2]].reshape(len(count), -1))
+        counts = count[:, middles[0], middles[1], middles[2]].reshape(len(count), -1)
         noise, stripes = camera.noise_at(pixels), camera.stripes
-        filled, noises = fill(mean) if has_gaps(mean) else mean, variance / np.maximum(counts.mean(1), 1)
+        filled, noises = (
+            fill(mean, _REACH) if has_gaps(mean) else mean,
+            variance / np.maximum(counts.mean(1), 1),
+        )
         filters = list(map(_best_filter, filled, count, variance / aliasing**2, noises))
         colour = np.array([best.colour for best in filters])
 
@@ -172,9 +196,18 @@ class Consensus:
                 slopes -= (slopes * seen).sum(along, keepdims=True) / (seen.sum(along, keepdims=True) + 1e-9)
             return slopes
 
-        *deep, down, across = each(gradient, range(grid.shape[0] == 1, 3))
-        guide = (deep[0] if deep else np.zeros(mean.shape, np.float32), down, across, mean)
-        return cls(density, guide, box, counts, colour, variance + 1e-9, noise * camera.span**2, stripes)
+        *deep, down, along = each(gradient, range(grid.shape[0] == 1, 3), mean.size)
+        guide = (deep[0] if deep else np.zeros(mean.shape, np.float32), down, along, mean)
+        return cls(
+            density,
+            guide,
+            tuple(box),
+            padded(np.ascontiguousarray(counts)),
+            colour,
+            variance + 1e-9,
+            noise * camera.span**2,
+            stripes,
+        )
 
     @classmethod
     def around(

@@ -3,158 +3,128 @@
 import math
 import threading
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from .grid import Grid
-from .jit import jit
+from .jit import inlined, jit
 from .parallel import each
+from .simd import (
+    WIDTH,
+    add_rounded,
+    aligned,
+    if_less,
+    load,
+    load_some,
+    log,
+    prefetch,
+    spread,
+    store_some,
+    total,
+)
 
-_TILE = 256  # pixels whose bins lie together in memory
 # Sums are in fixed point, so that their order cannot matter. This many images fit in int32.
 MOST_IMAGES, _UNIT, _LIMIT = 256, 2.0**16, 127
 _LOCKS = [threading.Lock() for _ in range(8)]
+Scale = tuple[float, float]  # the first bin's value, and the bins to a unit
 
 
-@jit
-def _place(value: float, first: float, width: float, bins: int) -> Any:
-    """A value's position among the bins. A NaN is placed where it touches none."""
-    inside = min(max((value - first) / width, np.float32(0)), np.float32(bins - 1))
-    return inside if value == value else np.float32(-2)
+@inlined
+def _binned(values: Any, scale: Scale, bins: int) -> tuple[Any, Any]:
+    """The values as they are summed, and their places among the bins. That of NaN touches none."""
+    place = min(max((values - scale[0]) * scale[1], 0), bins - 1)
+    return min(max(values, -_LIMIT), _LIMIT), if_less(abs(values), np.inf, place, -2)
 
 
-@jit
-def _bin(
-    values: np.ndarray, first: float, width: float, bins: int, value: np.ndarray, place: np.ndarray
-) -> None:
-    for j in range(len(values)):
-        t = values[j]
-        value[j] = min(max(t, np.float32(-_LIMIT)), np.float32(_LIMIT)) if t == t else np.float32(0)
-        place[j] = _place(t, first, width, bins)
+@inlined
+def _share(offset: Any) -> Any:
+    return max(1 - abs(offset), 0)
 
 
-@jit
-def _share(place: float, centre: int) -> Any:
-    return max(np.float32(1) - abs(place - np.float32(centre)), np.float32(0))
+@inlined
+def mean_shift(table: np.ndarray, row: int, x: int, scale: Scale, values: Any, weight: float) -> Any:
+    """A vector of values less their mean-shift points, for an image that the table holds with `weight`.
+
+    Each is made up to a full weight at its own value, so that a value far from all others is pulled nowhere.
+    """
+    _, groups, bins = table.shape[:3]
+    value, place = _binned(values, scale, bins)
+    first, mass, moment = (row * groups * WIDTH + x) * bins * 2, spread(0, WIDTH), spread(0, WIDTH)
+    for at in range(first, first + bins * 2 * WIDTH, 2 * WIDTH):
+        share, place = _share(place), place - 1
+        mass, moment = mass + share * load(table, at), moment + share * load(table, at + WIDTH)
+        prefetch(table, at + bins * 2 * WIDTH)
+        prefetch(table, at + bins * 2 * WIDTH + WIDTH)
+    return (value * mass - moment) / (mass + (0.7 * (1 - weight) + 0.001) * _UNIT)
 
 
 @jit
 def _add(
-    table: np.ndarray, images: np.ndarray, weights: np.ndarray, first: float, width: float, begin: int,
-    end: int, value: np.ndarray, place: np.ndarray,
-) -> None:  # fmt: skip
-    tiles, bins = table.shape[1:3]
-    for row in range(begin, end):
-        channel, tile = row // tiles, row % tiles
-        for i in range(len(images)):
-            values = images[i, channel, tile * _TILE : (tile + 1) * _TILE]
-            _bin(values, first, width, bins, value, place)
-            for b in range(bins):
-                counts, sums = table[channel, tile, b, 0], table[channel, tile, b, 1]
-                for j in range(len(values)):
-                    share = _share(place[j], b) * weights[i]
-                    counts[j] += np.int32(np.rint(share))
-                    sums[j] += np.int32(np.rint(share * value[j]))
-
-
-@jit
-def _shift(
-    table: np.ndarray,
-    images: np.ndarray,
-    first: float,
-    width: float,
-    floor: np.ndarray,
-    shift: np.ndarray,
-    scratch: np.ndarray,
+    table: np.ndarray, images: np.ndarray, weights: np.ndarray, scale: Scale, begin: int, end: int
 ) -> None:
-    value, place, mass, moment = scratch[0], scratch[1], scratch[2], scratch[3]
-    channels, tiles, bins = table.shape[:3]
-    for channel in range(channels):
-        for tile in range(tiles):
-            part = slice(tile * _TILE, (tile + 1) * _TILE)
-            for i in range(len(images)):
-                out, own = shift[i, channel, part], floor[i]
-                _bin(images[i, channel, part], first, width, bins, value, place)
-                for j in range(len(out)):
-                    mass[j], moment[j] = 0, 0
-                for b in range(bins):
-                    counts, sums = table[channel, tile, b, 0], table[channel, tile, b, 1]
-                    for j in range(len(out)):
-                        share = _share(place[j], b)
-                        mass[j] += share * np.float32(counts[j])
-                        moment[j] += share * np.float32(sums[j])
-                for j in range(len(out)):
-                    out[j] = (value[j] * mass[j] - moment[j]) / (mass[j] + own)
+    (rows, groups, bins), width = table.shape[:3], images.shape[-1]
+    for row in range(begin, end):
+        for i in range(len(images)):
+            at, weight = row * groups * bins * 2 * WIDTH, spread(weights[i] * _UNIT, WIDTH)
+            for x in range(0, width, WIDTH):
+                value, place = _binned(
+                    load_some(images, (i * rows + row) * width + x, width - x, np.nan), scale, bins
+                )
+                for _ in range(bins):
+                    share, place = _share(place) * weight, place - 1
+                    add_rounded(table, at, share)
+                    add_rounded(table, at + WIDTH, share * value)
+                    at += 2 * WIDTH
 
 
 @jit
 def _saving(
-    table: np.ndarray, images: np.ndarray, own: np.ndarray, weights: np.ndarray, first: float, width: float,
-    use: np.ndarray, stride: int, scratch: np.ndarray, out: np.ndarray,
+    table: np.ndarray, images: np.ndarray, own: np.ndarray, weights: np.ndarray, scale: Scale,
+    chosen: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
-    value, place, before, mass, total = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
-    channels, tiles, bins = table.shape[:3]
-    for channel in range(channels):
-        for tile in range(0, tiles if use[channel] else 0, stride):
-            part = slice(tile * _TILE, (tile + 1) * _TILE)
-            for i in range(len(images)):
-                values, weight = images[i, channel, part], weights[i]
-                _bin(own[i, channel, part], first, width, bins, value, before)
-                _bin(values, first, width, bins, value, place)
-                for j in range(len(values)):
-                    mass[j], total[j] = 0, 0
-                for b in range(bins):
-                    counts = table[channel, tile, b, 0]
-                    for j in range(len(values)):
-                        others = np.float32(counts[j]) * np.float32(1 / _UNIT) - weight * _share(before[j], b)
-                        mass[j] += _share(place[j], b) * max(others, np.float32(0))
-                        total[j] += max(others, np.float32(0))
-                seen = np.float32(0)
-                for j in range(len(values)):
-                    # One image's worth of a flat density, and a fiftieth of the rest, keep p above zero.
-                    ratio = (mass[j] / width + np.float32(1) + total[j] * np.float32(0.02)) / (
-                        total[j] + np.float32(1)
-                    )
-                    mass[j] = ratio if place[j] >= 0 else np.float32(1)
-                    seen += np.float32(place[j] >= 0)
-                for start in range(0, len(values), 64):  # few logarithms, of products that cannot overflow
-                    product, run = 1.0, mass[start : min(start + 64, len(values))]
-                    for j in range(len(run)):
-                        product *= run[j]
-                    out[0, i] += np.log(product)
-                out[1, i] += seen
+    (rows, groups, bins), width, zero = table.shape[:3], images.shape[-1], spread(0, WIDTH)
+    for i in range(len(images)):
+        nats, seen, weight = zero, zero, zero + weights[i]
+        for row in chosen:
+            at = row * groups * bins * 2 * WIDTH
+            for x in range(0, width, WIDTH):
+                first, mass, count = (i * rows + row) * width + x, zero, zero
+                _, now = _binned(load_some(images, first, width - x, np.nan), scale, bins)
+                _, before = _binned(load_some(own, first, width - x, np.nan), scale, bins)
+                place = now
+                for _ in range(bins):
+                    others = max(load(table, at) * (1 / _UNIT) - weight * _share(before), 0)
+                    mass, count = mass + _share(place) * others, count + others
+                    place, before, at = place - 1, before - 1, at + 2 * WIDTH
+                # One image's worth of a flat density, and a fiftieth of the rest, keep p above zero.
+                nats += if_less(now, 0, 0, log((mass * scale[1] + 1 + count * 0.02) / (count + 1)))
+                seen += if_less(now, 0, 0, 1)
+        out[0, i], out[1, i] = total(nats), total(seen)
 
 
 @jit
 def _centre(
-    table: np.ndarray,
-    reach: float,
-    count: np.ndarray,
-    typical: np.ndarray,
-    weight: np.ndarray,
-    total: np.ndarray,
+    table: np.ndarray, reach: float, begin: int, end: int, count: np.ndarray, typical: np.ndarray
 ) -> None:
-    tiles, bins = table.shape[:2]
-    for tile in range(tiles):
-        centre, seen = typical[tile], count[tile]
-        for j in range(_TILE):
-            centre[j] = 0
-        for turn in range(4 if bins > 4 else 1):  # the plain mean, then reweighted means about the last
-            narrow = np.float32(turn > 0) / reach
-            for j in range(_TILE):
-                weight[j], total[j] = 0, 0
-            for b in range(bins):
-                counts, sums = table[tile, b, 0], table[tile, b, 1]
-                for j in range(_TILE):
-                    n, s = np.float32(counts[j]), np.float32(sums[j])
-                    far = (s / (n + np.float32(1e-3)) - centre[j]) * narrow
-                    say = np.float32(1) / (np.float32(1) + (far * far) * (far * far))
-                    weight[j] += say * n
-                    total[j] += say * s
-            for j in range(_TILE):
-                centre[j] = total[j] / weight[j]
-                seen[j] = seen[j] if turn else weight[j] * np.float32(1 / _UNIT)
+    (_, groups, bins), width, zero = table.shape[:3], count.shape[-1], spread(0, WIDTH)
+    for row in range(begin, end):
+        for x in range(0, width, WIDTH):
+            first, centre = (row * groups * WIDTH + x) * bins * 2, zero
+            for turn in range(4 if bins > 4 else 1):  # the plain mean, then reweighted means about the last
+                weight = summed = zero
+                for at in range(first, first + bins * 2 * WIDTH, 2 * WIDTH):
+                    n, s = load(table, at), load(table, at + WIDTH)
+                    if turn:
+                        far = (s - centre * (n + 1e-3)) / ((n + 1e-3) * reach)
+                        say = 1 / (1 + (far * far) * (far * far))
+                        n, s = n * say, s * say
+                    weight, summed = weight + n, summed + s
+                centre = summed / weight
+                if not turn:
+                    store_some(count, row * width + x, weight * (1 / _UNIT), width - x)
+            store_some(typical, row * width + x, centre, width - x)
 
 
 @dataclass(eq=False)
@@ -170,25 +140,27 @@ class Density:
     channels: int
     bins: int
     width: float
-    table: np.ndarray = field(init=False, repr=False)
+    table: np.ndarray = field(init=False, repr=False)  # (all rows, groups of pixels, bins, 2, WIDTH)
 
     def __post_init__(self) -> None:
-        tiles = -(-int(np.prod(self.grid.shape)) // _TILE)
-        self.table = np.zeros((self.channels, tiles, self.bins, 2, _TILE), np.int32)
+        depth, height, width = self.grid.shape
+        self.table = aligned(
+            (self.channels * depth * height, -(-width // WIDTH), self.bins, 2, WIDTH), np.int32
+        )
 
     @classmethod
     def around(cls, grid: Grid, channels: int, sigma: float, most: int) -> "Density":
         """An empty density over [0, 1]. Its kernel is wider than `sigma` if `most` bins are too few."""
-        width = max(np.sqrt(3) * sigma, 1 / (most - 1))
-        return cls(grid, channels, int(np.clip(np.ceil(1 / width - 0.25) + 1, 2, most)), float(width))
+        width = max(math.sqrt(3) * sigma, 1 / (most - 1))
+        return cls(grid, channels, min(max(math.ceil(1 / width - 0.25) + 1, 2), most), float(width))
 
     @property
     def sigma(self) -> float:
-        return self.width / np.sqrt(3)
+        return self.width / math.sqrt(3)
 
     @property
-    def _scale(self) -> tuple[np.float32, np.float32]:
-        return np.float32(0.5 - self.width * (self.bins - 1) / 2), np.float32(self.width)
+    def scale(self) -> Scale:
+        return 0.5 - self.width * (self.bins - 1) / 2, 1 / self.width
 
     def empty(self) -> "Density":
         return replace(self)
@@ -197,39 +169,35 @@ class Density:
         self.table += other.table
         return self
 
+    def _parts(self, most: int) -> list[tuple[int, int]]:
+        """Ranges of the table's rows, for threads to share out."""
+        count = min(most, 1 + self.table.size // 2**18)
+        return list(pairwise(n * len(self.table) // count for n in range(count + 1)))
+
     def add(self, images: np.ndarray, weights: np.ndarray) -> None:
         """Count (B, C, *grid.shape) images, with weights of at most 1. Threads may call this at once."""
-        edges = np.linspace(0, self.channels * self.table.shape[1], len(_LOCKS) + 1).astype(int).tolist()
-        flat, scaled = images.reshape(*images.shape[:2], -1), (weights * _UNIT).astype(np.float32)
-        scratch = np.empty((2, _TILE), np.float32)
-        for lock, begin, end in zip(_LOCKS, edges[:-1], edges[1:], strict=True):
+        for lock, rows in zip(_LOCKS, self._parts(len(_LOCKS)), strict=False):
             with lock:
-                _add(self.table, flat, scaled, *self._scale, begin, end, *scratch)
-
-    def shift(self, images: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each value t less its mean-shift point m, and each image's mean of −log p on a sample.
-
-        The density holds the images with `weights`. Each is made up to a full weight at its own value, so
-        that a value far from all others is pulled nowhere.
-        """
-        flat = images.reshape(*images.shape[:2], -1)
-        shift, floor = np.empty_like(flat), ((0.7 * (1 - weights) + 0.001) * _UNIT).astype(np.float32)
-        _shift(self.table, flat, *self._scale, floor, shift, np.empty((4, _TILE), np.float32))
-        nats, pixels = self.saving(
-            images, images, weights, np.ones(self.channels, np.float32), 1 + self.table.shape[1] // 8
-        )
-        return shift.reshape(images.shape), -nats / np.maximum(pixels, 1)
+                _add(self.table, images, weights, self.scale, *rows)
 
     def saving(
         self, images: np.ndarray, own: np.ndarray, weights: np.ndarray, use: np.ndarray, stride: int = 1
     ) -> np.ndarray:
         """Σ log p over each image's values in the channels to `use`, and how many those are: (2, B).
 
-        `own` is how the images were added, with `weights`; each is left out of its own density.
+        `own` is how the images were added, with `weights`; each is left out of its own density. Only every
+        `stride`th row is looked at.
         """
-        images, own = (a.reshape(*a.shape[:2], -1) for a in (images, own))
-        out, scratch = np.zeros((2, len(images))), np.empty((5, _TILE), np.float32)
-        _saving(self.table, images, own, weights.astype(np.float32), *self._scale, use, stride, scratch, out)
+        out, rows = np.empty((2, len(images))), np.arange(stride // 2, len(self.table), stride)
+        _saving(
+            self.table,
+            images,
+            own,
+            weights,
+            self.scale,
+            rows[use[rows * len(use) // len(self.table)] > 0],
+            out,
+        )
         return out
 
     def centre(self) -> tuple[np.ndarray, np.ndarray]:
@@ -237,15 +205,10 @@ class Density:
 
         The typical value is the mean, but for values a few kernel widths from the bulk, which hardly count.
         """
-        out = np.empty((2, self.channels, self.table.shape[1], _TILE), np.float32)
-        table, rows = self.table.reshape(-1, *self.table.shape[2:]), out.reshape(2, -1, _TILE)
-        cuts = [slice(start, start + 512) for start in range(0, len(table), 512)]
+        count, typical = (np.empty((self.channels, *self.grid.shape), np.float32) for _ in range(2))
         each(
-            lambda cut: _centre(
-                table[cut], np.float32(1.5 * self.width), *rows[:, cut], *np.empty((2, _TILE), np.float32)
-            ),
-            cuts,
+            lambda rows: _centre(self.table, 1.5 * self.width, *rows, count, typical),
+            self._parts(8),
+            count.size,
         )
-        flat = out.reshape(2, self.channels, -1)[..., : math.prod(self.grid.shape)]
-        count, typical = (np.ascontiguousarray(part).reshape(-1, *self.grid.shape) for part in flat)
         return count, typical

@@ -19,6 +19,7 @@ from .grid import Grid
 from .order import carried_along
 from .parallel import Steps, relay
 from .pyramid import Pyramid
+from .ranks import median, quantile
 from .resample import Sampler
 from .search import search
 from .verdict import Verdict
@@ -30,15 +31,16 @@ _TABLE_BYTES = 2**25
 def _balanced(before: Fit, after: Fit, misfit: np.ndarray, trusted: np.ndarray, use: np.ndarray) -> Fit:
     """Hold the common gain and background, which the data leave free, and weigh the images anew."""
     change = after.gain / before.gain
-    gain = after.gain / np.median(change[trusted], 0)
-    typical = np.median(gain[trusted], 0)
+    gain = after.gain / median(change[trusted])
+    typical = median(gain[trusted])
     gain = gain.clip(typical / 50, typical * 50)  # a blank image's would fall without end
-    drift = np.average((after.background - before.background) / gain[..., None, None], 0, trusted)
+    shares = trusted[:, None] / (gain * trusted.sum())
+    drift = np.einsum("kc,kcab->cab", shares, after.background - before.background)
     # Weights by inverse variance give the cleanest mean, and keep an image's own noise out of its gain.
     # They keep near to what the gains explain, or a few images that happen to agree would take over.
-    misfit, bright = misfit / (change**2).mean(1), np.average((gain / typical) ** 2, 1, use)
-    weight = (np.median(misfit[trusted]) / misfit).clip(np.minimum(bright, 1) / 2, np.maximum(bright, 1))
-    weight = trusted * np.minimum(weight / np.quantile(weight[trusted], 0.85), 1)
+    misfit, bright = misfit / (change**2).mean(1), (gain / typical) ** 2 @ use / use.sum()
+    weight = (median(misfit[trusted]) / misfit).clip(np.minimum(bright, 1) / 2, np.maximum(bright, 1))
+    weight = trusted * np.minimum(weight / quantile(weight[trusted], 0.85), 1)
     return Fit(after.warps, gain, after.background - drift * gain[..., None, None], weight)
 
 
@@ -97,14 +99,14 @@ class Ensemble:
     def precise(self) -> bool:
         """Whether one step on the finest level would take the warps all the way."""
         report = self.report[self.trusted]
-        near = np.quantile(np.maximum(report.error, report.moved / 10), 0.9) < 0.04
-        return bool(near and np.median(report.match) > 0.95 and self.level < 3)
+        near = quantile(np.maximum(report.error, report.moved / 10), 0.9) < 0.04
+        return bool(near and median(report.match) > 0.95 and self.level < 3)
 
     def review(self) -> None:
         """Give a say to the images that now match, and take it from those that do not."""
         used = Verdict.of(self.reports, self.fit.gain).used
         if used.sum() > 1:
-            weight = np.where(self.trusted, self.fit.weight, np.median(self.fit.weight[self.trusted]))
+            weight = np.where(self.trusted, self.fit.weight, median(self.fit.weight[self.trusted]))
             self.trusted, self.fit = used, replace(self.fit, weight=weight * used)
 
     def _density(self, breadth: float, endless: bool) -> Steps[tuple[Density, Fit]]:
@@ -113,13 +115,13 @@ class Ensemble:
         level, area = min(self.reports, default=self.level), math.prod(self.pixels.shape)
         last = self.reports[level][self.trusted] if self.reports else None
         # It takes as many images as make it clean: more if they are noisy, varied or spread out, or cheap.
-        noise = 1 / max(np.median(last.match), 0.1) ** 2 - 1 if last else 0
-        wanted = max(100 * noise * 2 ** max(level - self.level, 0), np.clip(2**22 / area, 5, 64))
+        noise = 1 / max(median(last.match), 0.1) ** 2 - 1 if last else 0
+        wanted = max(100 * noise * 2 ** max(level - self.level, 0), min(max(2**22 / area, 5), 64))
         fit = _some(self.fit, min(round(wanted * math.prod(grid.shape) / area), MOST_IMAGES))
         # Many bins are of use only to tell apart what some images hold and others do not.
         plain = last and last.rejected.mean() < 0.002 and breadth > 1
         most = 3 if plain else int(np.clip(_TABLE_BYTES / (8 * len(use) * math.prod(grid.shape)), 5, 12))
-        sigma = breadth * math.sqrt(np.average(self.variance, weights=use))
+        sigma = breadth * math.sqrt(self.variance @ use / use.sum())
         density, call = (
             Density.around(grid, len(use), sigma, most),
             partial(_gather, pixels=self.pixels, endless=endless),
@@ -136,7 +138,7 @@ class Ensemble:
     def _aliasing(self) -> float:
         """The part of the sampling error that stays. It averages out if the sub-pixel phase varies."""
         warps = self.fit.warps[self.trusted]
-        turned = np.median(np.abs(warps.matrices[:, :3, :3] - np.eye(3)).max((1, 2))) * max(self.pixels.shape)
+        turned = median(np.abs(warps.matrices[:, :3, :3] - np.eye(3)).max((1, 2))) * max(self.pixels.shape)
         return 0.1 if warps.spline else 1 / (1 + turned)
 
     def search(self, family: Linear, size: float) -> Steps[float]:
@@ -170,7 +172,7 @@ class Ensemble:
             shift, surprise = report.shift[trusted].mean(), report.surprise[trusted].mean()
             self.sweeps.append(Sweep("gauss-newton", self.level, density.sigma, shift, surprise, warps))
         self.reports[self.level] = replace(report, moved=moved)
-        self.variance = np.median(report.variance[trusted], 0)
+        self.variance = median(report.variance[trusted])
         self.fit = _balanced(held, replace(fit, warps=warps), report.misfit, trusted, camera.use)
 
     def expose(self) -> Steps[None]:
@@ -178,7 +180,7 @@ class Ensemble:
         for _ in range(5):
             before = self.fit.gain
             yield from self.gauss_newton(None)
-            if np.quantile(np.abs(self.fit.gain / before - 1)[self.trusted], 0.9) < 0.1:
+            if quantile(np.abs(self.fit.gain / before - 1)[self.trusted].ravel(), 0.9) < 0.1:
                 break
 
     def converge(self, family: Family, most: int, tile: int | None = None) -> Steps[Family]:
@@ -187,7 +189,7 @@ class Ensemble:
             yield from relay(self.gauss_newton(family, tile), partial(_ever_nearer, done))
             report = self.report[self.trusted]
             family, before = family.tuned(report.evidence), family
-            alike = np.median(report.match) > 0.93 and not tile  # then a step leaves least
+            alike = median(report.match) > 0.93 and not tile  # then a step leaves least
             # A step leaves about a tenth of itself undone, which is to be small beside the standard error.
             enough = np.maximum(
                 (8 * report.error).clip(0.015, 0.04), (3 * report.error).clip(0, 0.08) * alike

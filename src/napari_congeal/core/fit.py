@@ -7,27 +7,32 @@ import numpy as np
 from .grid import Grid
 from .jit import jit
 from .resample import Sampler
+from .simd import WIDTH, load_some, ramp, store_some
 from .warps import Warps
 
 
 @jit
-def _level(images: np.ndarray, scale: np.ndarray, forms: np.ndarray) -> None:
-    """images = scale · images + jᵀ form j, for j = (z, y, x, 1) and a symmetric form."""
-    for i in range(images.shape[0]):
-        for c in range(images.shape[1]):
-            q, gain = forms[i, c], np.float32(scale[i, c])
-            for z in range(images.shape[2]):
-                for y in range(images.shape[3]):
-                    level = (
+def _level(images: np.ndarray, scale: np.ndarray, forms: np.ndarray, out: np.ndarray) -> None:
+    """out = scale · images + jᵀ form j, for j = (z, y, x, 1) and a symmetric form."""
+    (count, channels, depth, height, width), at = images.shape, 0
+    for i in range(count):
+        for c in range(channels):
+            q, gain = forms[i, c], scale[i, c]
+            for z in range(depth):
+                for y in range(height):
+                    offset = (
                         q[3, 3]
                         + z * (2 * q[0, 3] + z * q[0, 0] + 2 * y * q[0, 1])
                         + y * (2 * q[1, 3] + y * q[1, 1])
                     )
-                    offset, slope = np.float32(level), np.float32(2 * (q[2, 3] + z * q[0, 2] + y * q[1, 2]))
-                    curve, row = np.float32(q[2, 2]), images[i, c, z, y]
-                    for j in range(len(row)):
-                        x = np.float32(np.int32(j))
-                        row[j] = gain * row[j] + (offset + x * (slope + x * curve))
+                    slope, curve, x = 2 * (q[2, 3] + z * q[0, 2] + y * q[1, 2]), q[2, 2], ramp()
+                    for j in range(0, width, WIDTH):
+                        value = gain * load_some(images, at + j, width - j, 0) + (
+                            offset + x * (slope + x * curve)
+                        )
+                        store_some(out, at + j, value, width - j)
+                        x += WIDTH
+                    at += width
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,18 @@ class Fit:
     def patterns(self, images: Sampler, grid: Grid, pixels: Grid | None = None) -> np.ndarray:
         """The images on a grid of the aligned frame, less their gain and background."""
         pulled = self.warps.sample(images, grid, pixels)
-        _level(pulled, 1 / self.gain, -self._forms(grid) / self.gain[..., None, None])
+        _level(pulled, 1 / self.gain, -self._forms(grid) / self.gain[..., None, None], pulled)
         return pulled
 
     def expose(self, patterns: np.ndarray, grid: Grid) -> np.ndarray:
         """Patterns on a grid, with each image's gain and background put back."""
-        exposed = np.array(patterns, np.float32, order="C")
-        _level(exposed, np.ascontiguousarray(self.gain), self._forms(grid))
+        exposed = np.empty(patterns.shape, np.float32)
+        _level(
+            np.require(patterns, np.float32, ["C", "W"]),
+            np.ascontiguousarray(self.gain),
+            self._forms(grid),
+            exposed,
+        )
         return exposed
 
     def _forms(self, grid: Grid) -> np.ndarray:

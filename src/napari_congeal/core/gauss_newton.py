@@ -10,16 +10,15 @@ consensus' gradient times the family's motion, which is taken as constant over a
 visited once, for a few sums a tile, and every family works from those.
 """
 
-from dataclasses import dataclass, fields, replace
-from functools import lru_cache
-from typing import NamedTuple
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from .consensus import Consensus
+from .exposure import exposure
 from .families import Family
 from .fit import Fit
-from .grid import Grid
+from .pulls import Pulls
 from .tiles import Tiles
 
 
@@ -47,52 +46,6 @@ class Report:
         return Report(*(getattr(self, each.name)[index] for each in fields(self)))
 
 
-class Exposure(NamedTuple):
-    change: np.ndarray  # (B, C): the regression of the residual on the mean
-    level: np.ndarray  # (B, C, tiles): and on a quadratic
-    gain: np.ndarray  # (B, C): the factor for the image's gain
-    form: np.ndarray  # (B, C, 4, 4): what to add to its background, in scaled units
-
-
-@lru_cache(8)
-def _quadratics(tiles: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A basis of quadratic forms (n, 16), their values on the tiles, and the products of those."""
-    extent = np.array(tiles.shape) * tiles.step
-    unit = np.linalg.inv(Grid(tiles.shape, tuple(tiles.origin + extent / 2), tuple(extent / 2)).matrix)
-    axes = [*np.flatnonzero(np.array(tiles.shape) > 2), 3]
-    rows, columns = np.array([(a, b) for a in axes for b in axes if a <= b]).T
-    forms = unit[rows, :, None] * unit[columns, None, :]
-    points = tiles.points() @ unit.T
-    terms = points[:, rows] * points[:, columns]
-    return (
-        (forms + forms.swapaxes(1, 2)).reshape(-1, 16) / 2,
-        terms,
-        (terms[:, :, None] * terms[:, None]).reshape(len(terms), -1),
-    )
-
-
-def exposure(tiles: Tiles, grid: Grid, noise: np.ndarray) -> Exposure:
-    """Regress the residual on the mean and on a quadratic. `noise` (B, C) is the variance of the camera's."""
-    (forms, terms, products), s = _quadratics(grid), tiles.summary
-    normal = (tiles.means[0] @ products).reshape(*s.n.shape, len(forms), -1)
-    normal += np.eye(len(forms)) * (1e-6 * normal[..., -1:, -1:] + 1e-9)
-    # The quadratics through the residual and through the mean; the gain is fitted to what they leave.
-    right = (tiles.means[1:] @ terms).transpose(1, 2, 3, 0)
-    smooth = np.linalg.solve(normal, right)
-    taken = right.swapaxes(-1, -2) @ smooth
-    covariance, contrast = s.ru - taken[..., 0, 1], np.maximum(s.uu - taken[..., 1, 1], 0) + 20 * s.variance
-    change = (covariance / contrast).clip(-1, 3)
-    # Regression gives an image that is unlike the others too low a gain, and dividing by that would make it
-    # loud. So the gain that is kept also counts the image's own detail, as far as that is more than noise.
-    unlike = np.maximum(s.rr - taken[..., 0, 0] - change * covariance - 2 * noise * s.n, 0)
-    gain = np.sqrt((1 + change) ** 2 + unlike / contrast)
-    # If most of the detail was set aside as outlying, what is left says little: match the contrast instead.
-    gain = np.where(s.heard > 0.4, gain, np.sqrt((s.mine + 1e-9) / (s.others + 1e-9))).clip(0.3, 4)
-    level = (smooth[..., 0] - change[..., None] * smooth[..., 1]) @ terms.T
-    form = (smooth[..., 0] - (gain - 1)[..., None] * smooth[..., 1]) @ forms
-    return Exposure(change, level, gain, form.reshape(*gain.shape, 4, 4))
-
-
 def step(
     patterns: np.ndarray, fit: Fit, consensus: Consensus, family: Family | None, use: np.ndarray
 ) -> tuple[Fit, Report]:
@@ -101,23 +54,17 @@ def step(
     `use` is 1 for the channels that steer the warp. The density holds each image with its `fit.weight`.
     """
     patterns = consensus.without_stripes(patterns)
-    shift, surprise = consensus.density.shift(patterns, fit.weight)
-    tiles = Tiles.of(patterns, shift, consensus, fit.weight)
-    light, s = exposure(tiles, consensus.tiles, consensus.noise / fit.gain**2), tiles.summary
+    stride = len(consensus.density.table) // 5 | 1  # a few rows are enough for the history
+    nats, seen = consensus.density.saving(patterns, patterns, fit.weight, use, stride)
+    tiles = Tiles.of(patterns, consensus, fit.weight)
+    light, s = exposure(tiles, consensus.tiles, fit, consensus.noise), tiles.summary
 
     warps, (moved, error), evidence = fit.warps, np.zeros((2, len(fit))), np.zeros((len(fit), 2))
     excess = np.ones(len(fit))
     if family:
-        tensor, force = tiles.pulls(use / (s.variance * consensus.colour), light.change, light.level)
-        # Residuals that are more than noise are smooth, and so hold less evidence than their pixels suggest.
-        # It shows as tiles that pull apart harder than their variance allows.
-        information = tensor[..., 0, 0] + tensor[..., 1, 1] + tensor[..., 2, 2]
-        total = information.sum(1) + 1e-9
-        excess = np.maximum(np.einsum("kta,kta->k", force, force) / total, 1)
-        warps, shifts, error, evidence = family.step(
-            warps, tensor / excess[:, None, None, None], force / excess[:, None, None], consensus.tiles
-        )
-        moved = np.sqrt(np.einsum("kta,kta,kt->k", shifts, shifts, information).clip(0) / total)
+        pulls = Pulls.of(tiles, use / (s.variance * consensus.colour), light.change, light.level)
+        warps, shifts, error, evidence = family.step(warps, pulls.tensor, pulls.force, consensus.tiles)
+        moved, excess = pulls.length(shifts), pulls.excess
 
     match = (s.both @ use / np.sqrt((s.mine @ use) * (s.others @ use) + 1e-12)).clip(-1, 1)
     # Each parameter of a spline adds about one to the square of the score, even for noise.
@@ -132,8 +79,7 @@ def step(
         misfit=(s.variance / (1 - s.share * fit.weight[:, None]) ** 2) @ use,
         rejected=s.rejected @ use,
         shift=s.ss @ use / (s.pixels @ use + 1e-9),
-        surprise=surprise,
+        surprise=-nats / np.maximum(seen, 1),
         evidence=evidence,
     )
-    background = fit.background + fit.gain[..., None, None] * light.form
-    return replace(fit, warps=warps, gain=fit.gain * light.gain, background=background), report
+    return Fit(warps, light.gain, light.background, fit.weight), report

@@ -26,9 +26,21 @@ class Grid:
     @property
     def matrix(self) -> np.ndarray:
         """The (4, 4) map from sample indices to coordinates."""
-        matrix = np.diag([*self.step, 1.0])
-        matrix[:3, 3] = self.origin
-        return matrix
+        (a, b, c), (z, y, x) = self.step, self.origin
+        return np.array([a, 0, 0, z, 0, b, 0, y, 0, 0, c, x, 0, 0, 0, 1], float).reshape(4, 4)
+
+    @property
+    def inverse(self) -> np.ndarray:
+        """The (4, 4) map from coordinates to sample indices."""
+        origin = tuple(-o / s for o, s in zip(self.origin, self.step, strict=True))
+        return Grid(self.shape, origin, tuple(1 / s for s in self.step)).matrix
+
+    @property
+    def middle(self) -> np.ndarray:
+        """The centre as a homogeneous row."""
+        return np.array(
+            [*(o + s * (n - 1) / 2 for n, o, s in zip(self.shape, self.origin, self.step, strict=True)), 1]
+        )
 
     def axes(self) -> list[np.ndarray]:
         """The coordinates along each axis."""
@@ -36,7 +48,9 @@ class Grid:
 
     def points(self) -> np.ndarray:
         """All samples as homogeneous rows, (n, 4)."""
-        return np.stack(np.meshgrid(*self.axes(), [1.0], indexing="ij"), -1).reshape(-1, 4)
+        points, (z, y, x) = np.ones((*self.shape, 4)), self.axes()
+        points[..., 0], points[..., 1], points[..., 2] = z[:, None, None], y[:, None], x
+        return points.reshape(-1, 4)
 
     def corners(self) -> np.ndarray:
         """The eight corner samples as homogeneous rows."""

@@ -23,6 +23,12 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(**_OPTIONS)(function)
 
 
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of kernels, which is compiled into each of them. Python cannot call it."""
+    options: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+    return numba.njit(**options)(function)
+
+
 def compiling() -> bool:
     """Whether some other thread is compiling or loading a kernel right now."""
     lock = global_compiler_lock._lock  # numba's own is_locked() speaks only of the calling thread

@@ -18,6 +18,7 @@ from .order import linked
 from .parallel import Steps, part
 from .pattern import refined
 from .pyramid import Pyramid, Reader
+from .ranks import median
 from .schedule import Schedule
 from .stack import Stack
 from .warps import Warps
@@ -43,8 +44,8 @@ def _locate(
             level, partial(features, use=camera.use, stripes=camera.stripes, even=even)
         )
         found = yield from locate(images := np.concatenate(parts))
-        if best is None or np.median(found.scores) > best[0] + 1:
-            best = np.median(found.scores), level, images, found
+        if best is None or median(found.scores) > best[0] + 1:
+            best = median(found.scores), level, images, found
     assert best
     _, level, images, (shifts, scores, ordered, evolving) = best
     pixels, matrices = pyramid.levels[level], Warps.identity(len(scores)).matrices
@@ -53,7 +54,7 @@ def _locate(
         level = max(level - 2, 0)
     elif schedule.settings.transform != "translation":
         matrices, scores = yield from turn(images, matrices, scores, schedule.spacing * pixels.step)
-    warps = Warps(pixels.matrix @ matrices @ np.linalg.inv(pixels.matrix))
+    warps = Warps(pixels.matrix @ matrices @ pixels.inverse)
     return (
         replace(schedule, located=level, ordered=ordered, anchor=warps if evolving else None),
         warps,
@@ -86,7 +87,7 @@ def _begin(
     while searches and rounds < 10 and (yield from part(0.6, 0.7, ensemble.search(family, 1.0))) > 0.5:
         rounds += 1
     # Images that are unlike each other, or were far apart, need the smoothest level's long reach.
-    far = rounds or not searches or np.median(ensemble.report.match) < 0.9
+    far = rounds or not searches or median(ensemble.report.match) < 0.9
     for level in dict.fromkeys([schedule.searched if far else schedule.located, schedule.located]):
         ensemble.go_to(level)
         if schedule.settings.stages != "search":
@@ -114,7 +115,7 @@ def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
     still = Ensemble(ensemble.pyramid, camera, fit, ensemble.trusted, ensemble.level)
     yield from still.expose()
     noise = np.minimum(camera.noise_at(ensemble.pixels), 0.9 * ensemble.variance)
-    before, after = (1 - np.median(each.report.match[each.trusted]) for each in (still, ensemble))
+    before, after = (1 - median(each.report.match[each.trusted]) for each in (still, ensemble))
     # A bright counter or timestamp can swamp the variance, and noise the match: either is enough.
     return bool(
         before > 1.5 * after
@@ -150,8 +151,8 @@ def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
     pyramid, camera, warps = ensemble.pyramid, ensemble.camera, ensemble.fit.warps
     changing = not camera.explains(ensemble.variance, ensemble.pixels)
     # Distant images that now match had only turned too far for the search over shifts.
-    anchor = schedule.anchor if np.median(ensemble.reports[schedule.located].match) < 0.6 else None
-    vague = anchor or (changing and np.median(ensemble.report.error) > 0.25)
+    anchor = schedule.anchor if median(ensemble.reports[schedule.located].match) < 0.6 else None
+    vague = anchor or (changing and median(ensemble.report.error) > 0.25)
     level = min(
         schedule.located,
         max(pyramid.first_held, sum(math.prod(grid.shape) > 200**2 for grid in pyramid.levels)),
@@ -162,7 +163,7 @@ def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
             "pixels": pyramid.levels[level],
             "camera": camera,
             "family": schedule.family,
-            "variance": np.median(report.variance, 0),
+            "variance": median(report.variance),
         }
         warps = yield from linked(images, warps, anchor or warps, report.match, **shared)
         ensemble.fit, ensemble.groups = replace(ensemble.fit, warps=warps), None

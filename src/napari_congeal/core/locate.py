@@ -1,17 +1,21 @@
 """The search over all shifts at once, by FFT. It brings the images within reach of the local steps."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from scipy import fft
 
-from .filters import blur, has_gaps
+from .filters import blur
+from .gaps import has_gaps
 from .grid import Grid
-from .jit import jit
+from .jit import inlined, jit
 from .parallel import Steps, each
+from .ranks import median, quantile
 from .resample import Sampler
+from .simd import WIDTH, largest, load_some, spread, store_some
 
 FOUND = 3.5  # the score, in standard deviations of chance, from which a peak at the expected place counts
 SURE = 11.0  # the score that no likeness of mere parts reaches
@@ -25,7 +29,7 @@ def features(
 
     `even` contrast keeps bright debris from deciding, but drowns a few faint spots in the noise around them.
     """
-    images = images[:, use > 0]
+    images = images if use.all() else images[:, use > 0]
     seen = np.isfinite(images) if has_gaps(images) else None
 
     def smooth(values: np.ndarray, sigma: float) -> np.ndarray:
@@ -54,26 +58,40 @@ def features(
 
 
 @jit
-def _peaks(scores: np.ndarray, expected: np.ndarray, out: np.ndarray) -> None:
-    """Of the peaks of each periodic map that tie for best, the nearest to `expected`: (z, y, x, score)."""
+def _peaks(
+    scores: np.ndarray, scale: np.ndarray, expected: np.ndarray, tops: np.ndarray, out: np.ndarray
+) -> None:
+    """Of the peaks of each periodic map that tie for best, the nearest to `expected`: (z, y, x, score).
+
+    The maps are multiplied by `scale` in place.
+    """
     _, depth, height, width = scores.shape
     for i in range(len(scores)):
         score, top = scores[i], np.float32(0)
-        for value in score.reshape(-1):
-            top = value if value > top else top
+        for row in range(depth * height):
+            best = spread(0, WIDTH)
+            for x in range(0, width, WIDTH):
+                at = row * width + x
+                values = load_some(score, at, width - x, 0) * load_some(scale, at, width - x, 0)
+                store_some(score, at, values, width - x)
+                best = max(values, best)
+            tops[row] = largest(best)
+            top = max(top, tops[row])
         out[i, 3], nearest, highest = 0, np.inf, 0.0
         for axis in range(3):
             out[i, axis] = expected[i, axis]
         for choosing in range(2):
             for z in range(depth):
                 for y in range(height):
-                    for x in range(width):
+                    for x in range(width if tops[z * height + y] > top / 2 else 0):
                         value = score[z, y, x]
-                        if value <= np.float32(0.5) * top:
+                        if value <= top / 2:
                             continue
-                        dz, hz = _summit(score[z - 1, y, x], value, score[(z + 1) % depth, y, x])
-                        dy, hy = _summit(score[z, y - 1, x], value, score[z, (y + 1) % height, x])
-                        dx, hx = _summit(score[z, y, x - 1], value, score[z, y, (x + 1) % width])
+                        dz, hz = _summit(score[z - 1, y, x], value, score[z + 1 - depth, y, x])
+                        dy, hy = _summit(score[z, y - 1, x], value, score[z, y + 1 - height, x])
+                        dx, hx = _summit(score[z, y, x - 1], value, score[z, y, x + 1 - width])
+                        if hz + hy + hx < 0:
+                            continue
                         dz = (z + dz - expected[i, 0] + depth / 2) % depth - depth / 2
                         dy = (y + dy - expected[i, 1] + height / 2) % height - height / 2
                         dx = (x + dx - expected[i, 2] + width / 2) % width - width / 2
@@ -85,14 +103,11 @@ def _peaks(scores: np.ndarray, expected: np.ndarray, out: np.ndarray) -> None:
                         elif merit > min(0.88 * highest, max(highest - 2.5, FOUND)) and distance < nearest:
                             nearest, out[i, 3] = distance, merit
                             if merit > FOUND:
-                                out[i, 0], out[i, 1], out[i, 2] = (
-                                    expected[i, 0] + dz,
-                                    expected[i, 1] + dy,
-                                    expected[i, 2] + dx,
-                                )
+                                out[i, 0], out[i, 1] = expected[i, 0] + dz, expected[i, 1] + dy
+                                out[i, 2] = expected[i, 2] + dx
 
 
-@jit
+@inlined
 def _summit(before: float, value: float, after: float) -> tuple[float, float]:
     """Where the parabola through three samples peaks, and how far above the middle one."""
     if before > value or after > value:
@@ -112,53 +127,85 @@ class Target:
     @classmethod
     def of(cls, canvas: np.ndarray, origin: np.ndarray, shape: tuple[int, ...]) -> "Target":
         """From (B or 1, C, Z, Y, X) features whose first sample is at `origin`, for images of `shape`."""
-        size = [fft.next_fast_len(n + m // 2, True) for n, m in zip(canvas.shape[2:], shape, strict=True)]
-        spectrum = _forward(canvas, size).conj()
-        window = _forward(np.ones(shape, np.float32), size)
-        energy = _backward(window * _forward((canvas**2).sum(1).mean(0), size).conj(), size)
-        chance = np.maximum(energy, 0.15 * energy.max() + 1e-9) * _SAMPLE ** np.count_nonzero(
-            np.array(shape) > 1
-        )
-        scale = 1 / np.sqrt(chance, dtype=np.float32)
-        scale[1:] *= 0 in Grid(shape).free
-        return cls(spectrum, scale, origin)
+        size = _period(canvas.shape[2:], shape)
+        return cls(_forward(canvas, size).conj(), _scale(canvas, shape, size), origin)
 
     def find(self, images: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shift of each image's features, and its score. One that is not found stays at `expected`."""
-        size = list(self.scale.shape)
-        scores = (
-            _backward(np.einsum("bc...,bc...->b...", _forward(images, size), self.spectrum), size)
-            * self.scale
-        )
-        peaks = np.empty((len(images), 4))
-        _peaks(scores, expected + self.origin, peaks)
+        return self.match(_forward(images, self.scale.shape), expected)
+
+    def match(self, spectra: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `find`, from the features' spectra, which it overwrites."""
+        spectra *= self.spectrum
+        scores = _backward(spectra[:, 0] if spectra.shape[1] == 1 else spectra.sum(1), self.scale.shape)
+        peaks, rows = np.empty((len(scores), 4)), np.empty(self.scale[..., 0].size, np.float32)
+        _peaks(scores, self.scale, expected + self.origin, rows, peaks)
         return peaks[:, :3] - self.origin, peaks[:, 3]
 
 
-def _forward(values: np.ndarray, size: list[int]) -> np.ndarray:
-    axes = range(-2 - (size[0] > 1), 0)
-    return fft.rfftn(values, size[-len(axes) :], axes)
+def _period(canvas: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(fft.next_fast_len(n + m // 2, True) for n, m in zip(canvas, shape, strict=True))
 
 
-def _backward(spectrum: np.ndarray, size: list[int]) -> np.ndarray:
-    axes = range(-2 - (size[0] > 1), 0)
-    return fft.irfftn(spectrum, size[-len(axes) :], axes)
+def _scale(canvas: np.ndarray, shape: tuple[int, ...], size: tuple[int, ...]) -> np.ndarray:
+    power = np.einsum("bc...,bc...->...", canvas, canvas) / len(canvas)
+    energy = _backward(_window(shape, size) * _forward(power, size).conj(), size)
+    chance = np.maximum(energy, 0.15 * energy.max() + 1e-9) * _SAMPLE ** Grid(shape).ndim
+    scale = 1 / np.sqrt(chance, dtype=np.float32)
+    scale[1:] *= 0 in Grid(shape).free
+    return scale
+
+
+@lru_cache(4)
+def _window(shape: tuple[int, ...], size: tuple[int, ...]) -> np.ndarray:
+    return _forward(np.ones(shape, np.float32), size)
+
+
+def _forward(values: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """An axis at a time, so that the rows of padding are not transformed."""
+    values = fft.rfft(values, size[2])
+    for axis in (-2, -3)[: 1 + (size[0] > 1)]:
+        values = fft.fft(values, size[axis], axis, overwrite_x=True)
+    return values
+
+
+def _backward(spectrum: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """It overwrites the spectrum."""
+    return fft.irfft(fft.ifftn(spectrum, axes=(-2, -3)[: 1 + (size[0] > 1)], overwrite_x=True), size[2])
+
+
+def _link(images: np.ndarray, rows: slice | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Find each of the images `rows`, but the first, in the one before it."""
+    images, shape = images[rows], images.shape[2:]
+    spectra = _forward(images, size := _period(shape, shape))
+    target = Target(spectra[:-1].conj(), _scale(images[:-1], shape, size), np.zeros(3))
+    return target.match(spectra[1:], np.zeros((len(images) - 1, 3)))
 
 
 def _find(
-    target: Target, images: np.ndarray, expected: np.ndarray, rows: np.ndarray
+    target: Target, images: np.ndarray, expected: np.ndarray, rows: slice
 ) -> tuple[np.ndarray, np.ndarray]:
     return target.find(images[rows], expected[rows])
 
 
 @jit
 def _stack(images: np.ndarray, corners: np.ndarray, total: np.ndarray, count: np.ndarray) -> None:
-    for i, c, z, y in np.ndindex(images.shape[:4]):
-        down, across, first = corners[i, 0] + z, corners[i, 1] + y, corners[i, 2]
-        row, target, seen = images[i, c, z, y], total[c, down, across, first:], count[down, across, first:]
-        for x in range(len(row)):
-            target[x] += row[x]
-            seen[x] += c == 0
+    (_, channels, depth, height, width), at = images.shape, 0
+    for i in range(len(images)):
+        for c in range(channels):
+            for z in range(corners[i, 0], corners[i, 0] + depth):
+                for y in range(corners[i, 1], corners[i, 1] + height):
+                    for x in range(0, width, WIDTH):
+                        here, some = (z * count.shape[1] + y) * count.shape[2] + corners[i, 2] + x, width - x
+                        own = c * count.size + here
+                        store_some(
+                            total,
+                            own,
+                            load_some(total, own, some, 0) + load_some(images, at + x, some, 0),
+                            some,
+                        )
+                        store_some(count, here, load_some(count, here, some, 0) + (c == 0), some)
+                    at += width
 
 
 def _pile(images: np.ndarray, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -167,7 +214,7 @@ def _pile(images: np.ndarray, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarra
     origin, shape = corners.min(0), images.shape[2:]
     total = np.zeros((images.shape[1], *(np.ptp(corners, axis=0) + shape)), np.float32)
     count = np.zeros(total.shape[1:], np.float32)
-    _stack(images, corners - origin, total, count)
+    _stack(np.ascontiguousarray(images), corners - origin, total, count)
     return total, count, origin
 
 
@@ -189,43 +236,45 @@ def locate(images: np.ndarray) -> Steps[Located]:
     rows = np.flatnonzero(images.any((1, 2, 3, 4)))
     if len(rows) < 2:
         return Located(shifts, scores, False, False)
-    images, shape = images[rows], images.shape[2:]
-
-    def chunks(rows: np.ndarray) -> list[np.ndarray]:
-        return np.array_split(rows, min(len(rows), 2 + len(rows) * images[0].size // 2**17))
-
-    def link(rows: np.ndarray, lag: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        return Target.of(images[rows - lag], np.zeros(3), shape).find(images[rows], np.zeros((len(rows), 3)))
+    images, shape = images[rows] if len(rows) < len(images) else images, images.shape[2:]
+    count, work = len(rows), 4 * images.size
+    pieces = min(count // 2, 2 + 2 * (images.size // 2**18))
+    chunks = list(
+        pairwise(2 * (n * (count // 2) // pieces) + count % 2 * (n == pieces) for n in range(pieces + 1))
+    )
 
     # Neighbours give a first guess, which is kept if it piles the images up better than leaving them be.
-    links, nearby = map(np.concatenate, zip(*each(link, chunks(np.arange(1, len(rows)))), strict=True))
+    lag = max(count // 3, 1)
+    leaps = np.concatenate([np.arange(first, count, lag)[:3] for first in range(0, lag, -(-lag // 4))])
+    *parts, (_, distant) = each(
+        partial(_link, images), [*(slice(max(a - 1, 0), b) for a, b in chunks), leaps], work
+    )
+    links, nearby = map(np.concatenate, zip(*parts, strict=True))
     sure = nearby > FOUND + 1
-    links[~sure] = np.median(links[sure], 0) if sure.mean() > 0.5 else 0
+    links[~sure] = median(links[sure]) if sure.mean() > 0.5 else 0
     still, found = shifts[rows], np.cumsum([np.zeros(3), *links], 0)
-    heaps = each(partial(_heap, images), [still, found])
+    heaps = _heap(images, still), _heap(images, found)
     found = found if heaps[1] > heaps[0] else still
 
-    score = np.zeros(len(rows))
-    halves = np.arange(0, len(rows), 2), np.arange(1, len(rows), 2)
+    score = np.zeros(count)
     for _ in range(5):
         yield 0.5
         before = found.copy()
-        for these, others in (halves, halves[::-1]):  # no image meets its own noise
-            total, count, origin = _pile(images[others], found[others])
-            target = Target.of(total[None] / (count + 1), origin, shape)
-            parts = each(partial(_find, target, images, found), chunks(these))
-            found[these], score[these] = map(np.concatenate, zip(*parts, strict=True))
+        for half in (0, 1):  # no image meets its own noise
+            total, seen, origin = _pile(images[1 - half :: 2], found[1 - half :: 2])
+            target = Target.of(total[None] / (seen + 1), origin, shape)
+            find = partial(_find, target, images, found)
+            parts = each(find, [slice(a + half, b, 2) for a, b in chunks], work)
+            found[half::2], score[half::2] = map(np.concatenate, zip(*parts, strict=True))
         if np.abs(found - before).max() < 1.5:
             break
-    found -= np.median(found, 0)
+    found -= median(found)
     # Specimens that someone has centred are better left so than moved by a weak likeness of their parts.
     if (score < SURE).any() and heaps[0] > 0.4 * _heap(images, found):
         found[score < SURE] = 0
     shifts[rows], scores[rows] = found, score
-    lag = max(len(rows) // 3, 1)
-    distant = np.median(link(np.arange(lag, len(rows), -(-len(rows) // 16)), lag)[1])
-    ordered = len(rows) > 5 and np.median(nearby) > max(1.1 * distant, 2 * FOUND)
-    evolving = ordered and distant < FOUND + 1 and np.median(nearby) > 1.3 * np.median(score)
+    ordered = count > 5 and median(nearby) > max(1.1 * median(distant), 2 * FOUND)
+    evolving = ordered and median(distant) < FOUND + 1 and median(nearby) > 1.3 * median(score)
     return Located(shifts, scores, bool(ordered), bool(evolving))
 
 
@@ -233,7 +282,7 @@ def turn(
     images: np.ndarray, matrices: np.ndarray, scores: np.ndarray, spacing: np.ndarray
 ) -> Steps[tuple[np.ndarray, np.ndarray]]:
     """Try the images that scored poorly at every angle in the plane, and keep what is clearly better."""
-    shape, top = images.shape[2:], np.quantile(scores, 0.9)
+    shape, top = images.shape[2:], quantile(scores, 0.9)
     poor = np.flatnonzero((scores < max(0.6 * top, SURE)) & images.any((1, 2, 3, 4)))
     if not len(poor) or np.prod(shape) < (1.5 * SURE * _SAMPLE) ** 2:
         return matrices, scores

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .gaps import has_gaps
 from .grid import Grid
 from .jit import jit
 from .stack import Block
@@ -147,8 +148,7 @@ def _whole_shifts(warps: Warps) -> np.ndarray:
 
 def _finite(values: np.ndarray) -> np.ndarray:
     """`values` itself if all are finite, or else a copy with NaN for the rest."""
-    finite = np.isfinite(values)
-    return values if finite.all() else np.where(finite, values, np.nan)
+    return np.where(np.isfinite(values), values, np.nan) if has_gaps(values) else values
 
 
 def _range(dtype: np.dtype) -> tuple[float, float]:

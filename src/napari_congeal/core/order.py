@@ -9,9 +9,10 @@ from scipy import linalg
 from .camera import Camera
 from .consensus import Consensus
 from .descent import descend, tile_side
-from .families import Linear, expm, logm
+from .families import Linear
 from .fit import Fit
 from .grid import Grid
+from .matrices import advanced, logm
 from .parallel import Steps, run
 from .resample import Sampler
 from .warps import Warps
@@ -62,9 +63,7 @@ def linked(images: np.ndarray, warps: Warps, anchor: Warps, match: np.ndarray, *
         right = logm(inverse @ anchor.matrices)
         right[1:] += pulls
         right[:-1] -= pulls
-        matrices = matrices @ expm(
-            linalg.solveh_banded(bands, right.reshape(-1, 16), lower=True).reshape(-1, 4, 4)
-        )
+        matrices = advanced(matrices, linalg.solveh_banded(bands, right.reshape(-1, 16), lower=True))
     return Warps(matrices)
 
 
@@ -75,8 +74,8 @@ def carried_along(before: Warps, after: Warps, weights: np.ndarray, shape: tuple
     whole path would creep out over hundreds of sweeps. Each step is the image's error less the mean error
     of those that it overlaps, which is a linear system.
     """
-    middle = Grid(shape).corners().mean(0)
-    centres, members = np.linalg.inv(before.matrices) @ middle, np.flatnonzero(weights)
+    middle = Grid(shape).middle
+    centres, members = before.inverses @ middle, np.flatnonzero(weights)
     if after.spline or (np.ptp(centres[members, :3], axis=0) / shape).max() < 0.3:
         return after
     under = (
@@ -84,7 +83,7 @@ def carried_along(before: Warps, after: Warps, weights: np.ndarray, shape: tuple
         * weights[members]
     )
     under *= 0.98 / (under.sum(1, keepdims=True) + 1e-9)
-    steps = np.einsum("kab,kb->ka", np.linalg.inv(before.matrices) @ after.matrices, centres) - centres
+    steps = np.einsum("kab,kb->ka", before.inverses @ after.matrices, centres) - centres
     steps -= np.average(steps, 0, weights)
     further = np.tile(np.eye(4), (len(before), 1, 1))
     further[:, :, 3] += under @ np.linalg.solve(np.eye(len(members)) - under[members], steps[members])

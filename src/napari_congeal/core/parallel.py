@@ -1,5 +1,6 @@
 """Map and reduce over blocks. Each generator yields the fraction done, and stops its work when closed."""
 
+import math
 import os
 import sys
 import threading
@@ -12,6 +13,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numba
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from .cluster import PATIENCE, Cluster, Sum
@@ -23,6 +25,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 Steps = Generator[float, None, T]
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+# Values. On fewer, threads lose more by passing the interpreter's lock to and fro than they gain.
+WORTH_SHARING = 2**18
 _PREFIX = "congeal-pool"
 
 
@@ -67,14 +71,17 @@ def run(
     if client := client_for(stack):
         return (yield from Cluster(client, fn, calls).run(total))
     results: list[T] = []
-    yield from _on_threads(fn if total is None else partial(fn, total=total), calls, results.append)
+    yield from _on_threads(fn if total is None else partial(fn, total=total), calls, results.append, 8)
     return results
 
 
-def each(fn: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """A short map on this machine's cores. The pool's own threads do it alone: waiting could never end."""
-    inside = threading.current_thread().name.startswith(_PREFIX)
-    return list(map(fn, items) if inside or len(items) < 2 else _pool(os.getpid()).map(fn, items))
+def each(fn: Callable[[Any], T], items: Sequence[Any], values: float = math.inf) -> list[T]:
+    """A short map on this machine's cores, if it has enough `values` to work through in all.
+
+    The pool's own threads do it alone: waiting could never end.
+    """
+    alone = values < WORTH_SHARING or threading.current_thread().name.startswith(_PREFIX)
+    return list(map(fn, items) if alone or len(items) < 2 else _pool(os.getpid()).map(fn, items))
 
 
 def hold(
@@ -94,12 +101,15 @@ def add_up(
     if client := client_for(stack):
         return (yield from Cluster(client, fn, calls).add_up())
     summed = Sum()
-    yield from _on_threads(fn, calls, summed.add)
+    yield from _on_threads(fn, calls, summed.add, 2)
     return summed.value
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
+    # glibc hands freed memory back to the system, to be faulted in again for the next block, until it has
+    # seen so large an allocation freed: see mallopt(3) on the dynamic mmap threshold. It is never touched.
+    np.empty(2**25 - 2**16, np.uint8)
     # Keyed by process, since a forked child inherits the pool but none of its threads.
     return ThreadPoolExecutor(THREADS, thread_name_prefix=_PREFIX)
 
@@ -130,18 +140,22 @@ class _SerialBlas:
 SERIAL_BLAS = _SerialBlas()
 
 
-def _on_threads(fn: Callable[..., T], calls: list[tuple[Any, ...]], take: Callable[[T], None]) -> Steps[None]:
-    """Hand each result to `take`, in order, with few calls ahead of it, so that memory stays bounded."""
-    futures = (_pool(os.getpid()).submit(fn, *arguments) for arguments in calls)
+def _on_threads(
+    fn: Callable[..., T], calls: list[tuple[Any, ...]], take: Callable[[T], None], ahead: int
+) -> Steps[None]:
+    """Hand each result to `take`, in order, with at most `ahead` calls a thread waiting or done."""
+    futures, done = (_pool(os.getpid()).submit(fn, *arguments) for arguments in calls), 0
     pending: deque[Future[T]] = deque()
     with SERIAL_BLAS:
         try:
-            for done in range(len(calls)):
-                pending.extend(islice(futures, 2 * THREADS - len(pending)))
-                while not (pending[0].done() or wait([pending[0]], PATIENCE).done):
-                    yield done / len(calls)
-                take(pending.popleft().result())
-                yield (done + 1) / len(calls)
+            while done < len(calls):
+                pending.extend(islice(futures, ahead * THREADS - len(pending)))
+                # Waking takes a core from the pool, so it is not done for each result.
+                wait(list(islice(pending, (ahead - 1) * THREADS)), PATIENCE)
+                while pending and pending[0].done():
+                    take(pending.popleft().result())
+                    done += 1
+                yield done / len(calls)
         finally:
             for future in pending:
                 future.cancel()

@@ -7,8 +7,9 @@ import numpy as np
 from scipy import fft, ndimage
 
 from .consensus import Consensus
-from .filters import blur, correlate, fill
+from .filters import blur, correlate, in_plane
 from .fit import Fit
+from .gaps import fill
 from .parallel import Steps, add_up
 from .pyramid import Pyramid, Reader
 from .resample import PREFILTER
@@ -28,7 +29,7 @@ def middle(images: np.ndarray) -> np.ndarray:
 
 def roughness(images: np.ndarray) -> np.ndarray:
     """The variance that white noise would need to be as rough as (B, C, Z, Y, X) images, by channel."""
-    rough = correlate(correlate(images, _CURVATURE, -1), _CURVATURE, -2) ** 2
+    rough = in_plane(images, _CURVATURE, _CURVATURE) ** 2
     rough = np.moveaxis(rough, 1, 0).reshape(images.shape[1], -1)
     length = min(64, rough.shape[1])
     runs = rough[:, : rough.shape[1] // length * length].reshape(len(rough), -1, length).mean(-1)
@@ -128,7 +129,7 @@ def refined(
 
     pattern, used = pyramid.read.pattern.copy(), fit[fit.weight > 0]
     height, width = pattern.shape[2:]
-    shifts = (used.warps.matrices - np.eye(4)) @ pyramid.levels[0].corners().mean(0)
+    shifts = (used.warps.matrices - np.eye(4)) @ pyramid.levels[0].middle
     down, across = (
         np.exp(2j * np.pi * np.outer(shifts[:, axis], k))
         for axis, k in ((1, fft.fftfreq(height)), (2, fft.rfftfreq(width)))

@@ -1,18 +1,19 @@
 """The images at each resolution, and mapping a function over them."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from .filters import correlate, halve
+from .filters import halve, in_plane
 from .grid import Grid
-from .parallel import Steps, hold, run
-from .stack import BLOCK_PIXELS, Block, Stack
+from .parallel import WORTH_SHARING, Steps, client_for, hold, run
+from .stack import LARGE_BLOCK, SMALL_BLOCK, Block, Stack
 
 _HELD_BYTES = 2**27
 
@@ -32,7 +33,7 @@ def reduce(pixels: np.ndarray, levels: Sequence[Grid]) -> list[np.ndarray]:
     """A block at the first of `levels`, and at each of the others."""
     reduced = [pixels]
     for fine, coarse in pairwise(levels):
-        reduced.append(halve(reduced[-1], tuple(a - 3 for a in range(3) if coarse.step[a] > fine.step[a])))
+        reduced.append(halve(reduced[-1], tuple(map(operator.gt, coarse.step, fine.step))))
     return reduced
 
 
@@ -47,9 +48,7 @@ class Reader:
         pixels = block.read()
         if self.padding is not None:  # with the pixels beside it, which were interpolated with it
             filled = (pixels == self.padding[:, None, None, None]).all(1, keepdims=True)
-            pixels = np.where(
-                correlate(correlate(filled, np.ones(5), -1), np.ones(5), -2) > 2, np.float32(np.nan), pixels
-            )
+            pixels = np.where(in_plane(filled, np.ones(5), np.ones(5)) > 2, np.float32(np.nan), pixels)
         return pixels if self.pattern is None else pixels - self.pattern
 
 
@@ -89,12 +88,12 @@ class Pyramid:
         room = min(_HELD_BYTES, max(stack.nbytes // 2, 2**21))
         first = max(1, sum(4 * values * math.prod(level.shape) > room for level in levels))
         # Small levels go many images to a call, so that the time is spent in kernels.
-        number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (32 * BLOCK_PIXELS)))
+        number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (16 * LARGE_BLOCK)))
         batches = [blocks[a:b] for a, b in pairwise(np.arange(number + 1) * len(blocks) // number)]
         held = yield from hold(stack, partial(reduced, read=read, levels=levels, first=first), batches)
         return cls(stack, blocks, levels, read, first, batches, held)
 
-    @property
+    @cached_property
     def index(self) -> np.ndarray:
         """Which of the stack's images these are."""
         return np.concatenate([block.index for block in self.blocks])
@@ -112,18 +111,30 @@ class Pyramid:
         Parts that have none of the images `where` marks are passed over.
         """
         tasks: list[tuple[Any, ...]]
+        size = self.stack.channels * math.prod(self.levels[level].shape)
+        # Each image also costs about as much as a thousand values do.
+        if (
+            level >= self.first_held
+            and len(self.index) * (size + 1000) < WORTH_SHARING
+            and not client_for(self.stack)
+        ):
+            images = np.concatenate([held[level - self.first_held] for held in self.held])
+            result = fn(images, *columns, **{} if total is None else {"total": total})
+            yield 1
+            return [result]
         if level >= self.first_held:
             call, tasks, sizes = partial(_on_held, fn=fn, place=level - self.first_held), [], []
-            most = max(1, BLOCK_PIXELS // (self.stack.channels * math.prod(self.levels[level].shape)))
+            most = max(1, SMALL_BLOCK // size)
             for held, batch in zip(self.held, self.batches, strict=True):
                 count = sum(len(block.index) for block in batch)
-                edges = np.linspace(0, count, math.ceil(count / most) + 1).astype(int).tolist()
+                pieces = math.ceil(count / most)
+                edges = [n * count // pieces for n in range(pieces + 1)]
                 tasks += [(held, slice(a, b)) for a, b in pairwise(edges)]
-                sizes += np.diff(edges).tolist()
+                sizes += [b - a for a, b in pairwise(edges)]
         else:
             call = partial(_on_read, fn=fn, read=self.read, levels=self.levels[: level + 1])
             tasks, sizes = [(block,) for block in self.blocks], [len(block.index) for block in self.blocks]
-        parts = [slice(a, b) for a, b in pairwise(np.cumsum([0, *sizes]).tolist())]
+        parts = [slice(a, b) for a, b in pairwise(accumulate(sizes, initial=0))]
         calls = [
             (*task, *(column[part] for column in columns))
             for task, part in zip(tasks, parts, strict=True)

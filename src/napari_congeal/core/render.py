@@ -55,7 +55,7 @@ class Renderer:
         assert self.solution and self.templates
         values = getattr(self.templates, name)
         if name == "mean":
-            return self._intensities(values)
+            return self._intensities(values.copy())
         if name == "entropy":
             return filled(values.copy(), self._nothing)
         return self._finished(values * _by_channel(self.solution.span) ** 2, 2)
@@ -64,7 +64,7 @@ class Renderer:
         """The mean that the solver aligned to, on the output grid."""
         assert self.solution
         saved, grid = self.solution.reference, self.mover.grid
-        onto = replace(saved.frame, matrices=np.linalg.inv(grid.matrix) @ saved.frame.matrices)
+        onto = replace(saved.frame, matrices=grid.inverse @ saved.frame.matrices)
         return self._intensities(onto.push(saved.mean[None], saved.lattice, grid.shape)[0])
 
     @property
@@ -73,10 +73,11 @@ class Renderer:
         return np.nan if np.isnan(self.mover.fill) else 0.0
 
     def _intensities(self, scaled: np.ndarray) -> np.ndarray:
+        """It overwrites `scaled`."""
         assert self.solution
-        values = scaled * _by_channel(self.solution.span)
-        values += _by_channel(self.solution.low)
-        return self._finished(values, 0)
+        scaled *= _by_channel(self.solution.span)
+        scaled += _by_channel(self.solution.low)
+        return self._finished(scaled, 0)
 
     def _finished(self, values: np.ndarray, power: int) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):

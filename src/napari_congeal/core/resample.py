@@ -1,152 +1,171 @@
 """Sampling blocks of images at warped positions, with linear or cubic B-spline weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from .filters import correlate, fill, has_gaps, mirror, readable
-from .jit import jit
-from .simd import load, store, zeros
+from .filters import SAME, in_plane, mirrored
+from .gaps import fill, has_gaps, readable
+from .jit import inlined, jit
+from .simd import (
+    WIDTH,
+    any_less,
+    every,
+    floor,
+    gather,
+    head,
+    if_less,
+    load,
+    load_some,
+    prefetch,
+    ramp,
+    repeat,
+    spread,
+    store_some,
+)  # fmt: skip
 
 _PAD = 2
 # The inverse of the cubic B-spline's [1, 4, 1] / 6, cut where it falls under float32's precision.
-_POLE = np.sqrt(3) - 2
-PREFILTER = np.sqrt(3) * _POLE ** np.abs(np.arange(-12, 13))
+_POLE, _REACH = np.sqrt(3) - 2, 12
+PREFILTER = np.sqrt(3) * _POLE ** np.abs(np.arange(-_REACH, _REACH + 1))
 PREFILTER /= PREFILTER.sum()
-# The weights of the four nearest samples, a row each, as polynomials in the fractional position.
-_CUBIC = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]], np.float32) / 6
-_LINEAR = np.array([[0, 0, 0, 0], [1, -1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]], np.float32)
-_NO_FIELD = np.empty((0, 3, 0), np.float32)
-_RUN = 256
+_NOTHING = np.empty((0, 0, 0, 0, 0), np.float32)
 
 
-@jit
-def _locate(
-    position: np.ndarray, count: int, size: int, margin: float, stride: int, polynomials: np.ndarray,
-    weights: np.ndarray, offsets: np.ndarray, outside: np.ndarray,
-) -> None:  # fmt: skip
-    """Add one axis' part to the offsets of a run's first taps, and find the four weights."""
-    endless = margin < -1
-    low, high = np.float32(0 if endless else margin), np.float32(size - 1 - (0 if endless else margin))
-    beyond = np.float32(0 if endless else np.nan)
-    for j in range(count):
-        clamped = position[j] if position[j] > low else low
-        clamped = clamped if clamped < high else high
-        whole = np.floor(clamped)
-        outside[j] += np.float32(0) if clamped == position[j] else beyond
-        offsets[j] += np.int32(stride) * np.int32(whole + np.float32(_PAD - 1))
-        position[j] = clamped - whole
-    for k in range(4):
-        a, b, c, d = polynomials[k, 0], polynomials[k, 1], polynomials[k, 2], polynomials[k, 3]
-        for j in range(count):
-            t = position[j]
-            weights[k, j] = a + t * (b + t * (c + t * d))
+@inlined
+def _weights(t: Any, cubic: bool) -> tuple[Any, ...]:
+    """Of five taps, for positions from 0 to 2 past the second."""
+    before, after = max(1 - t, 0), max(t - 1, 0)
+    a = e = spread(0, WIDTH)
+    b, d = before, after
+    if cubic:
+        a, e = before * before * (before * (1 / 6)), after * after * (after * (1 / 6))
+        b, d = (2 - t) * (2 - t) * (1 / 3 - t * (1 / 6)) - 4 * a, t * t * (t * (1 / 6)) - 4 * e
+    return a, b, 1 - a - b - (d + e), d, e
 
 
-@jit
-def _plane(
-    source: np.ndarray, base: int, width: int, offsets: np.ndarray, count: int, weights: np.ndarray,
-    columns: np.ndarray, out: np.ndarray,
-) -> None:  # fmt: skip
-    """The 4 x 4 weighted sums of a run of samples."""
-    down, across, abreast = weights[1], weights[2], 0
-    for group in range(0, count, 16):
-        astray = np.int32(group + 16 > count)
-        for j in range(16):
-            astray |= (offsets[np.uint64(group + j)] - offsets[group]) ^ np.int32(j)
-        abreast |= (astray == 0) << (group // 16)
-        for j in range(group, min(group + 16, count) if astray else 0):  # a vector is four taps of one sample
-            k = np.uint64(j)
-            at = base + offsets[k]
-            upper = load(source, at, 4) * down[0, k] + load(source, at + width, 4) * down[1, k]
-            lower = (
-                load(source, at + 2 * width, 4) * down[2, k] + load(source, at + 3 * width, 4) * down[3, k]
-            )
-            store(columns, 4 * j, upper + lower)
-    for j in range(count if abreast + 1 < 1 << (count + 15) // 16 else 0):
-        left = columns[4 * j] * across[0, j] + columns[4 * j + 1] * across[1, j]
-        out[j] = left + columns[4 * j + 2] * across[2, j] + columns[4 * j + 3] * across[3, j]
-    # Under a small warp most samples lie abreast in the source too, and a vector is one tap of 16 samples.
-    for group in range(0, count, 16):
-        if abreast >> (group // 16) & 1:
-            total = zeros(16)
-            for row in range(4):
-                at, line = base + offsets[group] + row * width, zeros(16)
-                for column in range(4):
-                    line = line + load(source, at + column, 16) * load(across, column * _RUN + group, 16)
-                total = total + line * load(down, row * _RUN + group, 16)
-            store(out, group, total)
+@inlined
+def _inside(position: Any, size: int, margin: float) -> tuple[Any, Any]:
+    """The nearest positions within an axis, and NaN for those that had to move."""
+    inside = min(max(position, margin), size - 2 * _PAD - 1 - margin)
+    return inside, if_less(0, abs(inside - position), np.nan, position - position)
+
+
+@inlined
+def _shared(position: Any) -> tuple[int, int, Any]:
+    """The first tap that any lane needs, how many they need in all, and each one's position among them."""
+    first = floor(
+        min(
+            max(min(repeat(every(position, 15, 16), 16), repeat(every(position, 0, 16), 16)), -(2**24)), 2**24
+        )
+    )
+    t = position - first
+    return int(head(first)) + _PAD - 1, 6 if any_less(1, abs(t - 1)) else 4 + any_less(1, t), t
+
+
+@inlined
+def _abreast(source: np.ndarray, at: int, width: int, rows: int, down: Any, columns: int, across: Any) -> Any:
+    """In one plane, samples that lie side by side in the source too. A vector is one tap of each."""
+    value = spread(0, WIDTH)
+    for row in range(5):
+        if row < 4 or rows > 4:
+            line = load(source, at) * across[0] + load(source, at + 1) * across[1]
+            line = line + load(source, at + 2) * across[2] + load(source, at + 3) * across[3]
+            if columns > 4:
+                line += load(source, at + 4) * across[4]
+            value, at = value + line * down[row], at + width
+    prefetch(source, at + 3 * width)
+    return value
+
+
+@inlined
+def _scattered(source: np.ndarray, at: int, width: int, lines: Any, down: Any, x: Any, across: Any) -> Any:
+    """In one plane, samples that lie anywhere. Four lanes are the taps of one."""
+    taps = repeat(spread(0, WIDTH), 4)
+    for row in range(4):
+        taps += gather(source, at + row * width, lines, width, x) * repeat(down[row], 4)
+    left = every(taps, 0, 4) * across[0] + every(taps, 1, 4) * across[1]
+    return left + every(taps, 2, 4) * across[2] + every(taps, 3, 4) * across[3]
+
+
+@inlined
+def _any_gap(gaps: np.ndarray, at: int, width: int) -> bool:
+    """Among the middle three of the five taps, along both axes."""
+    sizes = spread(0, WIDTH)
+    for row in range(1, 4):
+        sizes += abs(load(gaps, at + row * width + 1)) + abs(load(gaps, at + row * width + 3))
+    return any_less(if_less(sizes, np.inf, 1, 0), 1)
 
 
 @jit
 def _sample(
-    source: np.ndarray, gaps: np.ndarray, matrices: np.ndarray, field: np.ndarray, margins: np.ndarray,
-    polynomials: np.ndarray, out: np.ndarray, scratch: np.ndarray, weights: np.ndarray, offsets: np.ndarray,
-    columns: np.ndarray,
+    source: np.ndarray, gaps: np.ndarray, matrices: np.ndarray, field: np.ndarray, margins: tuple[float, ...],
+    endless: bool, cubic: bool, out: np.ndarray,
 ) -> None:  # fmt: skip
     images, channels, depth, height, width = source.shape
-    total = out.shape[2] * out.shape[3] * out.shape[4]
-    flat = out.reshape(-1)
-    outside, position, lattice = scratch[0], scratch[1], scratch[2:]
-    strides = (height * width, width, 1)
-    z = y = x = 0
-    for start in range(0, total, _RUN):  # runs ignore the ends of rows, so that small images vectorise too
-        count = min(_RUN, total - start)
-        done = 0
-        while done < count:
-            part = min(count - done, out.shape[4] - x)
-            zs, ys, xs = lattice[0, done:], lattice[1, done:], lattice[2, done:]
-            for j in range(part):
-                zs[j], ys[j], xs[j] = z, y, np.int32(x + j)
-            done, x = done + part, (x + part) % out.shape[4]
-            if x == 0:
-                y = (y + 1) % out.shape[3]
-                z += y == 0
-        for i in range(images):
-            for j in range(count):
-                outside[j], offsets[j] = 0, 0
-            for axis in range(1 if depth == 1 else 0, 3):
-                a, b, c, d = (
-                    matrices[i, axis, 0],
-                    matrices[i, axis, 1],
-                    matrices[i, axis, 2],
-                    matrices[i, axis, 3],
-                )
-                for j in range(count):
-                    position[j] = a * lattice[0, j] + b * lattice[1, j] + c * lattice[2, j] + d
+    planes, rows, columns = out.shape[2:]
+    area, size, zero, deep = height * width, planes * rows * columns, spread(0, WIDTH), depth > 1
+    for c in range(images * channels):
+        i, base, k, j = c // channels, c * depth * area, 0, -1
+        corner = base + (_PAD - 1) * (deep * area + width + 1)  # the first tap of position 0
+        zk, zj, zx, zc = matrices[i, 0, 0], matrices[i, 0, 1], matrices[i, 0, 2], matrices[i, 0, 3]
+        yk, yj, yx, yc = matrices[i, 1, 0], matrices[i, 1, 1], matrices[i, 1, 2], matrices[i, 1, 3]
+        xk, xj, xx, xc = matrices[i, 2, 0], matrices[i, 2, 1], matrices[i, 2, 2], matrices[i, 2, 3]
+        for line in range(0, size, columns):
+            k, j = (k, j + 1) if j + 1 < rows else (k + 1, 0)
+            z0, y0, x0 = zk * k + zj * j + zc, yk * k + yj * j + yc, xk * k + xj * j + xc
+            along = ramp() - WIDTH
+            for start in range(0, columns, WIDTH):
+                at, count, along = line + start, columns - start, along + WIDTH
+                y, x = along * yx + y0, along * xx + x0
                 if len(field):
-                    moved = field[i, axis, start:]
-                    for j in range(count):
-                        position[j] += moved[j]
-                size = source.shape[2 + axis] - 2 * _PAD
-                _locate(
-                    position,
-                    count,
-                    size,
-                    margins[axis],
-                    strides[axis],
-                    polynomials,
-                    weights[axis],
-                    offsets,
-                    outside,
+                    y += load_some(field, (3 * i + 1) * size + at, count, np.nan)
+                    x += load_some(field, (3 * i + 2) * size + at, count, np.nan)
+                (down, outside), (across, aside) = (
+                    _inside(y, height, margins[1]),
+                    _inside(x, width, margins[2]),
                 )
-            for channel in range(channels):
-                target = flat[(i * channels + channel) * total + start :]
-                for plane in range(1 if depth == 1 else 4):
-                    base = ((i * channels + channel) * depth + plane) * height * width
-                    _plane(source, base, width, offsets, count, weights, columns, position)
-                    if depth == 1:
-                        for j in range(count):
-                            target[j] = position[j] + outside[j]
-                    else:
-                        before, share = target if plane else outside, weights[0, plane]
-                        for j in range(count):
-                            target[j] = before[j] + position[j] * share[j]
-                for j in range(count if gaps.size else 0):  # is the nearest pixel a gap?
-                    at = (i * channels + channel) * depth * height * width + offsets[j]
-                    for axis in range(1 if depth == 1 else 0, 3):
-                        at += strides[axis] * (1 + (weights[axis, 2, j] > weights[axis, 1, j]))
-                    target[j] += gaps.flat[np.uint64(at)]
+                # Lanes that have no value follow the others, so that the ends of rows are no slower.
+                top, tall, ty = _shared(down + (y - y))
+                left, wide, tx = _shared((across if endless else x) - ramp())
+                z, front, thick, tz = zero, 0, 1, zero
+                if deep:
+                    free = along * zx + z0
+                    if len(field):
+                        free += load_some(field, 3 * i * size + at, count, np.nan)
+                    z, beyond = _inside(free, depth, margins[0])
+                    (front, thick, tz), aside = _shared(z + (free - free)), aside + beyond
+                value = zero if endless else outside + aside
+                first = base + front * area + top * width + left
+                end = first + (thick - 1) * area + (tall - 1) * width + wide + WIDTH
+                # Taps of no weight may lie in the next row.
+                near = len(gaps) > 0
+                if thick < 6 and tall < 6 and wide < 6 and base <= first and end <= base + depth * area:
+                    near = near and (deep or _any_gap(gaps, first, width))
+                    downs, acrosses = _weights(ty, cubic), _weights(tx, cubic)
+                    if not deep:
+                        value += _abreast(source, first, width, tall, downs, wide, acrosses)
+                    for n in range(thick if deep else 0):
+                        part = _abreast(source, first + n * area, width, tall, downs, wide, acrosses)
+                        value += part * _weights(tz, cubic)[n]
+                elif any_less(value, 1):
+                    lines = floor(z) * height + floor(down)
+                    downs, acrosses = (
+                        _weights(down - floor(down), cubic),
+                        _weights(across - floor(across), cubic),
+                    )
+                    for n in range(4 if deep else 1):
+                        part = _scattered(
+                            source, corner + n * area, width, lines, downs, floor(across), acrosses
+                        )
+                        value += part * _weights(z - floor(z), cubic)[n] if deep else part
+                if near:  # is the nearest pixel a gap?
+                    lines = floor(z + 1.5 * deep) * height + floor(down + 1.5)
+                    nearest = every(gather(gaps, corner, lines, width, floor(across + 0.5)), 1, 4)
+                    value += nearest - nearest
+                store_some(out, c * size + at, value, count)
 
 
 @dataclass(frozen=True)
@@ -154,9 +173,10 @@ class Sampler:
     """A block of images, (B, C, Z, Y, X), made ready to be sampled."""
 
     coefficients: np.ndarray  # padded by mirroring
-    polynomials: np.ndarray
-    margins: np.ndarray  # how far inside the outermost pixel centres an image ends
-    gaps: np.ndarray  # padded alike: NaN at a gap and 0 elsewhere; empty if there is none
+    gaps: np.ndarray  # the images themselves, padded alike; empty if they have no gap
+    margins: tuple[float, ...]  # how far inside the outermost pixel centres an image ends
+    endless: bool
+    cubic: bool
 
     @classmethod
     def of(
@@ -168,25 +188,17 @@ class Sampler:
         shared gradient instead, and it leaves out the rim, where mirroring would make up values.
         `endless` continues the rim's values outwards, for a specimen on an empty background.
         """
-        axes, gaps = (
-            (2, 3, 4) if block.shape[2] > 1 else (3, 4),
-            np.empty((len(block), 0, 0, 0, 0), np.float32),
-        )
-        if has_gaps(block):
-            with np.errstate(invalid="ignore"):
-                gaps, block = _padded(block * np.float32(0), axes), fill(block)
-        margins = np.array([(0.5 if size > 12 else -0.2) if smooth else -0.5 for size in block.shape[2:]])
-        margins -= 100 * endless
+        margins = [(0.5 if size > 12 else -0.2) if smooth else -0.5 for size in block.shape[2:]]
+        gaps = _padded(block) if has_gaps(block) else _NOTHING
         if order == 3 and not smooth:
-            block = correlate(block, PREFILTER, 4, pad=_PAD)
-            for axis in axes[:-1]:
-                block = _recursive(block, axis)
-        else:
-            block = _padded(block, axes)
-        return cls(block, _CUBIC if order == 3 else _LINEAR, margins, gaps)
+            coefficients = _prefiltered(fill(block, _REACH + 4) if len(gaps) else block)
+        else:  # a sample that is nearest to a value has its taps within two pixels of it, along each axis
+            coefficients = fill(gaps, 4 + 2 * (block.shape[2] > 1)) if len(gaps) else _padded(block)
+        return cls(coefficients, gaps, (0.0, 0.0, 0.0) if endless else tuple(margins), endless, order == 3)
 
     def __getitem__(self, index: np.ndarray) -> "Sampler":
-        return Sampler(self.coefficients[index], self.polynomials, self.margins, self.gaps[index])
+        gaps = self.gaps[index] if len(self.gaps) else self.gaps
+        return replace(self, coefficients=self.coefficients[index], gaps=gaps)
 
     def __call__(
         self, matrices: np.ndarray, shape: tuple[int, ...], field: np.ndarray | None = None
@@ -196,68 +208,77 @@ class Sampler:
         Samples outside the image, or nearest to one of its gaps, are NaN.
         """
         out = np.empty((*self.coefficients.shape[:2], *shape), np.float32)
-        moves = (
-            _NO_FIELD if field is None else np.ascontiguousarray(field, np.float32).reshape(len(out), 3, -1)
-        )
-        scratch = [np.empty(size, np.float32) for size in ((5, _RUN), (3, 4, _RUN), 4 * _RUN)]
+        moves = _NOTHING if field is None else np.ascontiguousarray(field, np.float32).reshape(-1, 3, *shape)
         _sample(
-            self.coefficients, self.gaps, np.ascontiguousarray(matrices, np.float32), moves, self.margins,
-            self.polynomials, out, scratch[0], scratch[1], np.empty(_RUN, np.int32), scratch[2],
+            self.coefficients, self.gaps, np.ascontiguousarray(matrices, float), moves, self.margins,
+            self.endless, self.cubic, out,
         )  # fmt: skip
         return out
 
 
 @jit
-def _pad(block: np.ndarray, out: np.ndarray) -> None:
-    depth, height, width = block.shape[1:]
-    for i in range(len(block)):
-        for z in range(out.shape[1]):
-            for y in range(out.shape[2]):
-                row, target = block[i, mirror(z - _PAD, depth), mirror(y - _PAD, height)], out[i, z, y]
-                for x in range(width):
-                    target[x + _PAD] = row[x]
+def _pad(
+    block: np.ndarray, planes: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.ndarray
+) -> None:
+    (images, depth, height, width), at = block.shape, 0
+    for i in range(images):
+        for z in planes:
+            for y in rows:
+                first = ((i * depth + z) * height + y) * width
+                for x in range(0, width, WIDTH):
+                    store_some(out, at + _PAD + x, load_some(block, first + x, width - x, 0), width - x)
                 for x in range(_PAD):
-                    target[x], target[width + _PAD + x] = (
-                        row[mirror(x - _PAD, width)],
-                        row[mirror(width + x, width)],
-                    )
+                    out[at + x] = block[i, z, y, columns[x]]
+                    out[at + _PAD + width + x] = block[i, z, y, columns[_PAD + width + x]]
+                at += len(columns)
+
+
+def _padded(block: np.ndarray) -> np.ndarray:
+    depth, height, width = block.shape[2:]
+    rim = _PAD * (depth > 1)
+    index = mirrored(depth, rim, rim), mirrored(height, _PAD, _PAD), mirrored(width, _PAD, _PAD)
+    out = np.empty((*block.shape[:2], *map(len, index)), np.float32)
+    _pad(readable(block).reshape(-1, depth, height, width), *index, out.reshape(-1))
+    return out
 
 
 @jit
-def _down_and_up(source: np.ndarray, out: np.ndarray) -> None:
-    size, pole = source.shape[1], np.float32(_POLE)
-    for o in range(len(source)):
-        rows, last = out[o], out[o, -1]
-        last[:] = 0  # as scratch: the causal sum runs in from far enough outside to have forgotten its start
-        for j in range(-13, size):
-            row, target = source[o, mirror(j, size)], rows[j + _PAD] if j >= 0 else last
-            before = rows[j + _PAD - 1] if j > 0 else last
-            for x in range(len(row)):
-                target[x] = np.float32(6) * row[x] + pole * before[x]
-        end, before = rows[size + _PAD - 1], rows[mirror(size - 2, size) + _PAD]
-        for x in range(len(end)):
-            end[x] = (end[x] + pole * before[x]) * pole / (pole * pole - np.float32(1))
-        for j in range(size + _PAD - 2, _PAD - 1, -1):
-            target, after = rows[j], rows[j + 1]
-            for x in range(len(target)):
-                target[x] = pole * (after[x] - target[x])
-        for j in range(2 * _PAD):
-            outer = j - _PAD if j < _PAD else size + j - _PAD
-            target, row = rows[outer + _PAD], rows[mirror(outer, size) + _PAD]
-            for x in range(len(row)):
-                target[x] = row[x]
+def _blend(block: np.ndarray, steps: np.ndarray, factors: np.ndarray) -> None:
+    """For each step (a, b, c) and its factors (p, q) in turn, block[:, a] = p block[:, b] + q block[:, c]."""
+    outer, size, inner = block.shape
+    for o in range(0, outer * size, size):
+        for n in range(len(steps)):
+            a, b, c = (o + steps[n, 0]) * inner, (o + steps[n, 1]) * inner, (o + steps[n, 2]) * inner
+            p, q = factors[n, 0], factors[n, 1]
+            for x in range(0, inner, WIDTH):
+                value = load_some(block, b + x, inner - x, 0) * p + load_some(block, c + x, inner - x, 0) * q
+                store_some(block, a + x, value, inner - x)
 
 
-def _recursive(block: np.ndarray, axis: int) -> np.ndarray:
-    """PREFILTER and padding along an axis that is not the last, where its recursive form vectorises."""
-    shape, outer = list(block.shape), int(np.prod(block.shape[:axis]))
-    shape[axis] += 2 * _PAD
-    out = np.empty(shape, np.float32)
-    _down_and_up(block.reshape(outer, block.shape[axis], -1), out.reshape(outer, shape[axis], -1))
-    return out
+@lru_cache(16)
+def _recursion(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """PREFILTER on the rows of a padded axis, as a sum that runs down them and one that runs back up."""
+    row, end = mirrored(size, _REACH + 1, _PAD) + _PAD, size + _PAD - 1
+    scale = _POLE / (_POLE**2 - 1)
+    # The first sum runs in, in the padding, from far enough outside to have forgotten its start.
+    steps = [(_PAD - 1, row[k], _PAD - 1, 6, _POLE * (k > 0)) for k in range(_REACH + 1)]
+    steps += [(j, j, j - 1, 6, _POLE) for j in range(_PAD, end + 1)]
+    steps += [(end, end, row[-_PAD], scale, scale * _POLE)]
+    steps += [(j, j, j + 1, -_POLE, _POLE) for j in range(end - 1, _PAD - 1, -1)]
+    steps += [
+        (j, row[_REACH + 1 - _PAD + j], _PAD, 1, 0) for j in (*range(_PAD), *range(end + 1, end + 1 + _PAD))
+    ]
+    table = np.array(steps)
+    return table[:, :3].astype(np.intp), table[:, 3:].astype(np.float32)
 
 
-def _padded(block: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    out = np.empty([size + 2 * _PAD * (axis in axes) for axis, size in enumerate(block.shape)], np.float32)
-    _pad(readable(block).reshape(-1, *block.shape[2:]), out.reshape(-1, *out.shape[2:]))
-    return out
+def _prefiltered(block: np.ndarray) -> np.ndarray:
+    """The padded B-spline coefficients. The recursive form is cheaper, but does not vectorise along x."""
+    depth, height = block.shape[2:4]
+    if depth > 1:
+        block = block[:, :, mirrored(depth, _PAD, _PAD)]
+    block = in_plane(block, SAME, PREFILTER, _PAD)
+    _blend(block.reshape(-1, *block.shape[3:]), *_recursion(height))
+    if depth > 1:
+        _blend(block.reshape(-1, block.shape[2], block[0, 0, 0].size), *_recursion(depth))
+    return block

@@ -15,6 +15,7 @@ from .follow import Course
 from .joint import begin, key_count, refine
 from .parallel import SERIAL_BLAS, Steps, relay
 from .pyramid import plan
+from .ranks import median
 from .schedule import Schedule
 from .settings import Settings
 from .solution import Progress, Reference, Solution
@@ -131,7 +132,7 @@ def _conclude(outcome: _Outcome, schedule: Schedule, camera: Camera, framed: boo
     used = verdict.used if verdict.used.any() else np.ones(len(fit), bool)
     plain, back = Fit.plain(warps, camera.low, camera.span), np.linalg.inv(reference.frame.matrices[0])
     # The data give gain and background only relative to the other images: let the typical one keep its own.
-    gain = fit.gain * camera.span / np.median(fit.gain[used], 0)
+    gain = fit.gain * camera.span / median(fit.gain[used])
     background = back.T @ fit.background @ back
     background -= (background[used].mean(0) - plain.background[0]) * (gain / gain[used].mean(0))[
         ..., None, None
@@ -139,7 +140,7 @@ def _conclude(outcome: _Outcome, schedule: Schedule, camera: Camera, framed: boo
     gain[verdict.lost], background[verdict.lost] = plain.gain[0], plain.background[0]
 
     # Roughness overstates the noise of a sharp scene, and the residual that of a changing one.
-    excess = np.median(verdict.finest.variance[used], 0) / (camera.noise_at(schedule.levels[0]) + 1e-12)
+    excess = median(verdict.finest.variance[used]) / (camera.noise_at(schedule.levels[0]) + 1e-12)
     noise = camera.noise * np.minimum(excess * len(fit) / max(len(fit) - (not framed), 1), 1)
     sigma = max(math.sqrt(np.average(noise, weights=camera.use)), 1e-3)
     reasons = verdict.reasons(np.average(excess, weights=camera.use) < 4, max(schedule.levels[0].shape))

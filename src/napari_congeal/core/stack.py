@@ -14,7 +14,7 @@ from .parallel import drain, run
 from .source import ImageList, Run, as_array, is_lazy, runs
 from .units import Units
 
-BLOCK_PIXELS = 2**18
+SMALL_BLOCK, LARGE_BLOCK = 2**18, 2**20  # values
 
 
 @dataclass
@@ -113,11 +113,16 @@ class Stack:
         """The images from `start` up to `stop`."""
         return self._blocks([range(start, stop)], self.units)[0]
 
-    def blocks(self, limit: int | None = None) -> list[Block]:
-        """All images in order or, with `limit`, about that many, spread evenly from first to last."""
+    def blocks(self, limit: int | None = None, size: int | None = None) -> list[Block]:
+        """All images in order or, with `limit`, about that many, spread evenly from first to last.
+
+        A block has up to `size` values, or one image. By default it is as large as pays for threads, while
+        its working copies stay small beside the stack.
+        """
+        size = size or min(max(self.nbytes // 32, SMALL_BLOCK), LARGE_BLOCK)
         wanted = min(self.count, limit or self.count)
         fewest = 2 if wanted == self.count else 32  # a sample needs many short runs to stand for the stack
-        pairs = math.ceil(wanted / max(1, BLOCK_PIXELS // self.layout.image_size) / 2)
+        pairs = math.ceil(wanted / max(1, size // self.layout.image_size) / 2)
         number = min(wanted, max(fewest, 2 * pairs))  # an odd block would leave threads idle
         edges = np.arange(number + 1) * wanted // number
         gaps = np.linspace(0, self.count - wanted, number).round().astype(int)

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from .jit import jit
-from .lanes import LANES, if_less, lanes, largest, magnitude, spread, sqrt
+from .lanes import LANES, lanes
+from .simd import if_less, largest, spread, sqrt
 from .templates_summary import COUNT, MEAN, SCATTER, VACANT
 
 CENTRE, SLOPE = range(2)
@@ -49,7 +50,7 @@ def _descend(summary: np.ndarray, table: np.ndarray, density: np.ndarray, lam: f
     links, curves = lanes(pairs[0]), lanes(pairs[1])
     enough = (TOLERANCE * sigma / size) ** 2
     for tile in range(len(summary)):
-        total = spread(TINY)
+        total = spread(TINY, LANES)
         for a in range(size):
             total += parts[tile, COUNT, a]
         for a in range(size):
@@ -131,7 +132,7 @@ def _solve(size: int, share: Any, mean: Any, links: Any, centre: Any, pull: Any,
             pull[b] += factor * pull[a]
             for c in range(b + 1, size):
                 links[b, c] += factor * links[a, c]
-    moved = spread(0)
+    moved = spread(0, LANES)
     for a in range(size - 1, -1, -1):
         new = pull[a]
         for b in range(a + 1, size):
@@ -177,7 +178,7 @@ def _average(summary: np.ndarray, table: np.ndarray, log_density: np.ndarray) ->
     result = np.empty((3, len(summary), LANES), np.float32)
     parts, fitted, logs, maps = lanes(summary), lanes(table), lanes(log_density), lanes(result)
     for tile in range(len(summary)):
-        total = mean = entropy = distortion = spread(0)
+        total = mean = entropy = distortion = spread(0, LANES)
         for a in range(summary.shape[2]):
             count, centre, lost = parts[tile, COUNT, a], fitted[tile, CENTRE, a], 1 - fitted[tile, SLOPE, a]
             shift = centre - parts[tile, MEAN, a]
@@ -199,10 +200,10 @@ def look_up(summary: np.ndarray, table: np.ndarray, images: np.ndarray, reach: f
         for i in range(len(images)):
             # Where no image that counts was seen, a value stays as it is.
             centre = value = values[i, tile]
-            nearest, gap, slope = spread(VACANT / 2), spread(0), spread(0)
+            nearest, gap, slope = spread(VACANT / 2, LANES), spread(0, LANES), spread(0, LANES)
             for a in range(summary.shape[2]):
                 offset = value - parts[tile, MEAN, a]
-                distance = magnitude(offset)
+                distance = abs(offset)
                 centre = if_less(distance, nearest, fitted[tile, CENTRE, a], centre)
                 slope = if_less(distance, nearest, fitted[tile, SLOPE, a], slope)
                 gap = if_less(distance, nearest, offset, gap)

@@ -10,7 +10,8 @@ import math
 import numpy as np
 
 from .jit import jit
-from .lanes import LANES, if_less, lanes, magnitude, spread
+from .lanes import LANES, lanes, padded, vectors
+from .simd import if_less, spread
 
 COUNT, MEAN, SCATTER = range(3)
 VACANT = 1e15  # the mean of a component with no values: it sorts last, and its square fits float32
@@ -24,10 +25,7 @@ def components_for(count: int, pixels: int) -> int:
 
 def tiled(images: np.ndarray) -> np.ndarray:
     """Images (B, ...) as (B, tiles, LANES), padded with NaN."""
-    flat = np.ascontiguousarray(images, np.float32).reshape(len(images), -1)
-    if extra := -flat.shape[1] % LANES:
-        flat = np.concatenate([flat, np.full((len(flat), extra), np.nan, np.float32)], axis=1)
-    return flat.reshape(len(flat), -1, LANES)
+    return vectors(padded(np.asarray(images, np.float32).reshape(len(images), -1), np.nan))
 
 
 class Summary:
@@ -75,12 +73,12 @@ def _absorb(summary: np.ndarray, new: np.ndarray, weights: np.ndarray, start: in
         for i in range(len(weights) if images else last + 1):
             if images:
                 value = source[i, tile]
-                count, scatter = if_less(magnitude(value), VACANT, weights[i], 0), spread(0)
+                count, scatter = if_less(abs(value), VACANT, weights[i], 0), spread(0, LANES)
             else:
                 count, scatter = source[3 * tile + COUNT, i], source[3 * tile + SCATTER, i]
                 value = source[3 * tile + MEAN, i]
             value = if_less(0, count, value, VACANT)
-            closest, joined, below = spread(np.inf), spread(0), spread(-np.inf)
+            closest, joined, below = spread(np.inf, LANES), spread(0, LANES), spread(-np.inf, LANES)
             for m in range(last + 1):  # the larger of the two is carried on upwards
                 n, mean, own = parts[tile, COUNT, m], parts[tile, MEAN, m], parts[tile, SCATTER, m]
                 parts[tile, COUNT, m], count = if_less(value, mean, count, n), if_less(value, mean, n, count)

@@ -1,57 +1,83 @@
-"""From pixels to tiles: the few sums that a step needs of each tile, and how far each tile is trusted."""
+"""From pixels to tiles: the few sums that a step needs of each tile, and how far each tile is trusted.
+
+An axis of tiles is padded with empty ones to a whole number of vectors.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .consensus import Consensus
+from .density import Scale, mean_shift
 from .jit import jit
-from .simd import outer, quad, store, zeros
+from .lanes import LANES, lanes, vectors
+from .simd import WIDTH, every, if_less, joined, load, load_some, prefetch, spread, store, store_some, total
 
-# A tile's sums are Σ aaᵀ, Σ baᵀ and Σ bbᵀ for a = (gradient g, mean u) and b = (1, s, r, 0), where s is the
-# pattern less its mean-shift point and r the pattern less the mean. Two letters name the sum of a product.
-_GG, _GU, _G, _GS = 0, 12, 16, 20
-_UU, _U, _RU, _N, _S, _R, _SS, _SR, _RR = 15, 19, 27, 32, 33, 34, 37, 38, 42
+# A tile's sums, of the mean u, the pattern less the mean r, and the pattern less its mean-shift point s. Two
+# letters name the sum of a product.
+N, U, R, S, UU, RU, RR, SS, SR = range(9)
+# Then for x, y and z: the sums of the gradient g along that axis, gu, gs, and g times each gradient so far.
+AXES, G, GU, GS, GG = (9, 13, 18, 24), 0, 1, 2, 3
 _PIXELS_PER_SAMPLE = 2.08  # along each axis: the sampler's smoothing makes neighbours share their noise
 _TINY = 1e-9
 
 
 @jit
 def _sum(
-    patterns: np.ndarray,
-    shift: np.ndarray,
-    guide: tuple[np.ndarray, ...],
-    tile: tuple[int, ...],
-    out: np.ndarray,
-) -> None:
-    images, channels, depth, height, width = patterns.shape
-    (gz, gy, gx, mean), flat = guide, patterns.shape[2] == 1
-    volume, at = channels * depth * height * width, 0
-    for i in range(images):
-        for c in range(channels):
-            for z0 in range(0, depth, tile[0]):
-                for y0 in range(0, height, tile[1]):
-                    for x0 in range(0, width, tile[2]):
-                        aa, ba, bb = zeros(16), zeros(16), zeros(16)
-                        for z in range(z0, min(z0 + tile[0], depth)):
-                            for y in range(y0, min(y0 + tile[1], height)):
-                                row = ((c * depth + z) * height + y) * width
-                                for j in range(row + x0, row + min(x0 + tile[2], width)):
-                                    own, k = np.uint64(i * volume + j), np.uint64(j)
-                                    residual = patterns.flat[own] - mean.flat[k]
-                                    if residual == residual:
-                                        a = quad(
-                                            np.float32(0) if flat else gz.flat[k],
-                                            gy.flat[k],
-                                            gx.flat[k],
-                                            mean.flat[k],
-                                        )
-                                        b = quad(1, shift.flat[own], residual, 0)
-                                        aa, ba, bb = aa + outer(a, a), ba + outer(b, a), bb + outer(b, b)
-                        store(out, at, aa)
-                        store(out, at + 16, ba)
-                        store(out, at + 32, bb)
-                        at += 48
+    patterns: np.ndarray, weights: np.ndarray, table: np.ndarray, scale: Scale, guide: tuple[np.ndarray, ...],
+    tile: tuple[int, ...], scratch: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    """Sum a vector of columns down a row of tiles, then add up neighbouring lanes."""
+    (images, channels, depth, height, width), (kinds, tiles) = patterns.shape, out.shape[2:]
+    gz, gy, gx, mean = guide
+    volume, across, abreast = channels * depth * height * width, -(-width // tile[2]), WIDTH // tile[2]
+    for c in range(channels):
+        number = 0
+        for z0 in range(c * depth, (c + 1) * depth, tile[0]):
+            for y0 in range(0, height, tile[1]):
+                for i in range(images):
+                    for x in range(0, width, WIDTH):
+                        most, more, deep, count = spread(0, 256), spread(0, 32), spread(0, 128), width - x
+                        for z in range(z0, min(z0 + tile[0], (c + 1) * depth)):
+                            for row in range(z * height + y0, z * height + min(y0 + tile[1], height)):
+                                at = row * width + x
+                                p, u = (
+                                    load_some(patterns, i * volume + at, count, np.nan),
+                                    load_some(mean, at, count, 0),
+                                )
+                                n = if_less(abs(p - u), np.inf, 1, 0)
+                                r, u = if_less(0, n, p - u, 0), if_less(0, n, u, 0)
+                                s = n * mean_shift(table, row, x, scale, p, weights[i])
+                                a, b = n * load_some(gx, at, count, 0), n * load_some(gy, at, count, 0)
+                                most += joined((
+                                    n, u, r, s, u * u, r * u, r * r, s * s, s * r,
+                                    a, a * u, a * s, a * a, b, b * u, b * s,
+                                ))  # fmt: skip
+                                more += joined((b * a, b * b))
+                                if depth > 1:
+                                    g = n * load_some(gz, at, count, 0)
+                                    deep += joined((g, g * u, g * s, g * a, g * b, g * g, n, n))
+                                prefetch(patterns, i * volume + at + 2 * WIDTH)
+                                prefetch(mean, at + 2 * WIDTH)
+                                prefetch(gx, at + 2 * WIDTH)
+                                prefetch(gy, at + 2 * WIDTH)
+                        store(scratch, 0, most)
+                        store(scratch, 16 * WIDTH, more)
+                        store(scratch, AXES[2] * WIDTH, deep)
+                        size = kinds * WIDTH
+                        while size > kinds * abreast:
+                            size //= 2
+                            for k in range(0, size, WIDTH):
+                                pairs = joined((load(scratch, 2 * k), load(scratch, 2 * k + WIDTH)))
+                                store(scratch, k, every(pairs, 0, 2) + every(pairs, 1, 2))
+                        done = x // WIDTH * abreast
+                        first, count = (
+                            (i * channels + c) * kinds * tiles + number + done,
+                            min(abreast, across - done),
+                        )
+                        for k in range(kinds):
+                            store_some(out, first + k * tiles, load(scratch, k * abreast), count)
+                number += across
 
 
 class Summary(NamedTuple):
@@ -79,143 +105,102 @@ class Summary(NamedTuple):
 
 @jit
 def _weigh(
-    sums: np.ndarray, counts: np.ndarray, weight: np.ndarray, typical: np.ndarray,
-    squared_step: tuple[float, ...], per_sample: float, trust: np.ndarray, means: np.ndarray,
-    out: np.ndarray,
+    sums: np.ndarray, counts: np.ndarray, weights: np.ndarray, typical: np.ndarray, steps: tuple[float, ...],
+    per_sample: float, trust: np.ndarray, means: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
-    images, channels, tiles = trust.shape
+    (images, channels, kinds, tiles), zero, smooth = sums.shape[:4], spread(0, LANES), lanes(means)
     for i in range(images):
         for c in range(channels):
-            m, w = sums[i, c], trust[i, c]
-            pixels = ss = share = inverse = detail = seen = 0.0
+            m, w, count, weight = lanes(sums[i, c]), lanes(trust[i, c]), lanes(counts[c]), weights[i]
+            pixels = ss = share = inverse = detail = seen = zero
             for t in range(tiles):
-                w[t] = (
-                    m[t, _N] > 0 and weight[i] < 0.85 * counts[c, t]
-                )  # a tile that no other image saw is mute
-                if w[t]:
-                    n = m[t, _N]
-                    pixels, ss, share, seen = pixels + n, ss + m[t, _SS], share + n / counts[c, t], seen + 1
-                    inverse += n / (m[t, _RR] / n + typical[c])
-                    detail += m[t, _UU] + m[t, _RU] + m[t, _RR] / 2 - m[t, _U] * (m[t, _U] + m[t, _R]) / n
-            usual = pixels / (inverse + _TINY)  # a harmonic mean, which outliers hardly raise
+                # A tile that no other image saw is mute.
+                w[t] = heard = if_less(weight, 0.85 * count[t], min(m[N, t], 1), 0)
+                n, u = max(m[N, t], 1), m[U, t]
+                pixels, ss, seen = pixels + heard * n, ss + heard * m[SS, t], seen + heard
+                share += heard * n / (count[t] + _TINY)
+                inverse += heard * n * n / (m[RR, t] + n * typical[c])
+                detail += heard * (m[UU, t] + m[RU, t] + m[RR, t] * 0.5 - u * (u + m[R, t]) / n)
+            area, number = total(pixels), total(seen)
+            usual = area / (total(inverse) + _TINY)  # a harmonic mean, which outliers hardly raise
+            # No tile may have much more say than a busy one, or one bright speck would decide.
+            loud = 4 * max(total(detail), 0.0) / (number + _TINY) + 1e-7
 
-            total = kept = rr = between = busy = noise = wss = wsr = rejected = _TINY
-            both = mine = others = said = said2 = steepness = 0.0
+            trusted = kept = rr = between = busy = noise = wss = wsr = rejected = zero
+            both = mine = others = said = said2 = steepness = zero
             for t in range(tiles):
-                if not w[t]:
-                    continue
-                n, u, r = m[t, _N], m[t, _U], m[t, _R]
-                steep = (
-                    m[t, _GG] * squared_step[0]
-                    + m[t, _GG + 5] * squared_step[1]
-                    + m[t, _GG + 10] * squared_step[2]
-                )
+                heard, n, u, r, square = w[t], max(m[N, t], 1), m[U, t], m[R, t], m[RR, t]
+                steep = zero + _TINY
+                for a in range(2 + (kinds > AXES[2])):
+                    steep += m[AXES[a] + GG + a, t] * (steps[2 - a] * steps[2 - a])
                 # Where the scene is steep, a residual may be only the misalignment that the step will remove.
-                w[t] = good = 1 / (1 + (m[t, _RR] / (3 * usual * n + steep)) ** 2)
-                total, kept, rejected = total + good * n, kept + good, rejected + (good < 0.3)
-                rr, between = rr + good * m[t, _RR], between + good * r * r / n
-                busy, noise = busy + good * (steep + _TINY), noise + good * (steep + _TINY) * m[t, _RR] / n
-                steepness += steep + _TINY
-                wss, wsr = wss + good * m[t, _SS], wsr + good * m[t, _SR]
-
-                own = weight[i] / (counts[c, t] - weight[i])  # the others' mean is u − own · r
-                uu, ru, fine = m[t, _UU] - u * u / n, m[t, _RU] - r * u / n, m[t, _RR] - r * r / n
-                here, there = max(uu + 2 * ru + fine, 0.0), max(uu - own * (2 * ru - own * fine), 0.0)
-                # No tile may have much more say than a busy one, or one bright speck would decide.
-                say = 1 / (here + there + 4 * max(detail, 0.0) / seen + 1e-7)
-                both += say * (uu + (1 - own) * ru - own * fine)
-                mine, others, said, said2 = (
-                    mine + say * here,
-                    others + say * there,
-                    said + say * n,
-                    said2 + say * say * n,
+                far = square / (3 * usual * n + steep)
+                w[t] = good = heard / (1 + far * far)
+                trusted, kept, rejected = (
+                    trusted + good * n,
+                    kept + good,
+                    rejected + if_less(good, 0.3, heard, 0),
                 )
+                rr, between = rr + good * square, between + good * r * r / n
+                busy, noise, steepness = (
+                    busy + good * steep,
+                    noise + good * steep * square / n,
+                    steepness + heard * steep,
+                )
+                wss, wsr = wss + good * m[SS, t], wsr + good * m[SR, t]
 
-            offset = min(max(1 - 1.5 * rr / total * per_sample * kept / between, 0.0), 0.98)
-            uu = ru = 0.0
+                own = if_less(0, heard, weight / (count[t] - weight), 0)  # the others' mean is u − own · r
+                uu, ru, fine = m[UU, t] - u * u / n, m[RU, t] - r * u / n, square - r * r / n
+                here, there = max(uu + 2 * ru + fine, 0), max(uu - own * (2 * ru - own * fine), 0)
+                say = heard / (here + there + loud)
+                both += say * (uu + (1 - own) * ru - own * fine)
+                mine, others = mine + say * here, others + say * there
+                said, said2 = said + say * n, said2 + say * say * n
+
+            counted, squares, apart = total(trusted) + _TINY, total(rr) + _TINY, total(between) + _TINY
+            offset = min(
+                max(1 - 1.5 * squares / counted * per_sample * (total(kept) + _TINY) / apart, 0.0), 0.98
+            )
+            uu = ru = zero
             for t in range(tiles):
-                n, u, r = m[t, _N], m[t, _U], m[t, _R]
-                uu += w[t] * (m[t, _UU] - offset * u * u / max(n, 1))
-                ru += w[t] * (m[t, _RU] - offset * r * u / max(n, 1))
-                part = w[t] * (1 - offset)
-                means[0, i, c, t], means[1, i, c, t], means[2, i, c, t] = part * n, part * r, part * u
+                n, u, r, part = m[N, t], m[U, t], m[R, t], w[t] * (1 - offset)
+                taken = offset * u / max(n, 1)
+                uu, ru = uu + w[t] * (m[UU, t] - taken * u), ru + w[t] * (m[RU, t] - taken * r)
+                smooth[0, i, c, t], smooth[1, i, c, t], smooth[2, i, c, t] = part * n, part * r, part * u
+            active = total(busy) + _TINY
             summary = (
-                noise / busy * (seen > 0) + _TINY, offset, min(max(wss / wsr, 0.4), 1.0),
-                total, uu, ru, rr - offset * between,
-                pixels, ss, share / (pixels + _TINY), rejected / (seen + 1), busy / (steepness + _TINY),
-                both, mine, others, said * said / (said2 + 1e-30) / per_sample,
+                (total(noise) + _TINY) / active * (number > 0) + _TINY, offset,
+                min(max((total(wss) + _TINY) / (total(wsr) + _TINY), 0.4), 1.0),
+                counted, total(uu), total(ru), squares - offset * apart,
+                area, total(ss), total(share) / (area + _TINY), total(rejected) / (number + 1.0),
+                active / (total(steepness) + _TINY), total(both), total(mine), total(others),
+                total(said) * total(said) / (total(said2) + 1e-30) / per_sample,
             )  # fmt: skip
             for k in range(len(summary)):
                 out[k, i, c] = summary[k]
 
 
-@jit
-def _pull(
-    sums: np.ndarray,
-    trust: np.ndarray,
-    level: np.ndarray,
-    each: np.ndarray,
-    tensor: np.ndarray,
-    force: np.ndarray,
-) -> None:
-    images, channels, tiles = trust.shape
-    for i in range(images):
-        for c in range(channels):
-            m, precision, offset, slope, change = (
-                sums[i, c],
-                each[0, i, c],
-                each[1, i, c],
-                each[2, i, c],
-                each[3, i, c],
-            )
-            for t in range(tiles):
-                w, taken = precision * trust[i, c, t], offset / max(m[t, _N], 1)
-                # The residual is what is left of the mean shift once the new exposure is allowed for.
-                total = m[t, _S] / slope - change * m[t, _U] - level[i, c, t] * m[t, _N]
-                for a in range(3):
-                    along = m[t, _GS + a] / slope - change * m[t, _GU + a] - level[i, c, t] * m[t, _G + a]
-                    force[i, t, a] += w * (taken * m[t, _G + a] * total - along) / max(1 + change, 0.7)
-                    for b in range(3):
-                        tensor[i, t, a, b] += w * (
-                            m[t, _GG + 4 * a + b] - taken * m[t, _G + a] * m[t, _G + b]
-                        )
-
-
 class Tiles(NamedTuple):
     """A block of patterns, reduced to its tiles."""
 
-    sums: np.ndarray  # (B, C, tiles, 48)
+    sums: np.ndarray  # (B, C, kinds, tiles)
     trust: np.ndarray  # (B, C, tiles), from 0 to 1
     means: np.ndarray  # (3, B, C, tiles): n, r and u, weighted as a smooth background sees them
     summary: Summary
 
     @classmethod
-    def of(cls, patterns: np.ndarray, shift: np.ndarray, consensus: Consensus, weight: np.ndarray) -> "Tiles":
-        """`shift` is each value less its mean-shift point, and `weight` each image's in the consensus."""
-        shape, grid = (*patterns.shape[:2], consensus.counts.shape[1]), consensus.grid
-        sums, trust, means = (np.empty(size, np.float32) for size in ((*shape, 48), shape, (3, *shape)))
-        summary = np.empty((len(Summary._fields), *shape[:2]))
-        _sum(patterns, shift, consensus.guide, consensus.tile, sums)
-        squares, per_sample = tuple(float(step) ** 2 for step in grid.step), _PIXELS_PER_SAMPLE**grid.ndim
-        _weigh(sums, consensus.counts, weight, consensus.variance, squares, per_sample, trust, means, summary)
+    def of(cls, patterns: np.ndarray, consensus: Consensus, weight: np.ndarray) -> "Tiles":
+        """`weight` is each image's in the consensus."""
+        grid, density, each = consensus.grid, consensus.density, patterns.shape[:2]
+        tiles, kinds = consensus.counts.shape[1], AXES[2 + (grid.shape[0] > 1)]
+        sums, trust = np.empty((*each, kinds, tiles), np.float32), np.empty((*each, tiles), np.float32)
+        means, summary = np.empty((3, *trust.shape), np.float32), np.empty((len(Summary._fields), *each))
+        sums[..., -LANES:] = 0
+        scratch = np.zeros((AXES[3] + 2) * WIDTH, np.float32)
+        _sum(patterns, weight, density.table, density.scale, consensus.guide, consensus.tile, scratch, sums)
+        _weigh(
+            vectors(sums), vectors(consensus.counts), weight, consensus.variance,
+            tuple(map(float, grid.step)), _PIXELS_PER_SAMPLE**grid.ndim, vectors(trust), vectors(means),
+            summary,
+        )  # fmt: skip
         return cls(sums, trust, means, Summary(*summary))
-
-    def pulls(
-        self, precision: np.ndarray, change: np.ndarray, level: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The cost of shifting a tile: its Hessian (B, tiles, 3, 3) and downhill gradient (B, tiles, 3).
-
-        `precision` (B, C) weighs the channels. The patterns are taken to exceed the mean by `change` (B, C)
-        times the mean, plus `level` (B, C, tiles).
-        """
-        shape = len(self.trust), self.trust.shape[2], 3
-        tensor, force = np.zeros((*shape, 3)), np.zeros(shape)
-        _pull(
-            self.sums,
-            self.trust,
-            level,
-            np.array([precision, self.summary.offset, self.summary.slope, change]),
-            tensor,
-            force,
-        )
-        return tensor, force

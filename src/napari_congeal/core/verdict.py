@@ -6,6 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from .gauss_newton import Report
+from .ranks import median
 from .spline import Spline
 from .warps import Warps
 
@@ -16,7 +17,7 @@ _DOUBTFUL = 0.5  # pixels of standard error
 def _far_below(match: np.ndarray, usual: np.ndarray | float, share: float) -> np.ndarray:
     """Under a `share` of the usual match, and well outside the scatter that the images have anyway."""
     drop = np.arctanh(0.999 * usual) - np.arctanh(0.999 * match)
-    return (match < share * usual) & (drop > 9 * np.median(np.abs(drop)))
+    return (match < share * usual) & (drop > 9 * median(np.abs(drop)))
 
 
 @dataclass(frozen=True)
@@ -33,20 +34,18 @@ class Verdict:
     def of(cls, reports: dict[int, Report], gain: np.ndarray, groups: np.ndarray | None = None) -> "Verdict":
         """From the last report of each level. The match is from the finest that noise does not drown."""
         levels = [reports[level] for level in sorted(reports)]
-        match = max(levels, key=lambda report: min(np.median(report.score), 12)).match
-        error = max(levels, key=lambda report: min(np.median(report.score), 6)).error
+        match = max(levels, key=lambda report: min(median(report.score), 12)).match
+        error = max(levels, key=lambda report: min(median(report.score), 6)).error
         score = np.max([report.score for report in levels], 0)
         # Small images cannot score high. If most of them match, less is asked of each.
-        typical = np.median(score)
+        typical = median(score)
         lost = ~(score > (min(_MATCHED, 0.3 * typical) if typical > _MATCHED + 1 else _MATCHED))
-        blank = (match == 0) | (gain < np.median(gain, 0) / 40).all(1)
+        blank = (match == 0) | (gain < median(gain) / 40).all(1)
         lost |= blank
-        around = np.minimum(ndimage.median_filter(match, 7, mode="mirror"), np.median(match))
+        around = np.minimum(ndimage.median_filter(match, 7, mode="mirror"), median(match))
         # A low match may only mean a dim image, unless its residual is more than noise.
         unlike = _far_below(match, around, 0.3)
-        unlike |= _far_below(match, np.median(match), 0.6) & (
-            levels[0].excess > 2 * np.median(levels[0].excess)
-        )
+        unlike |= _far_below(match, median(match), 0.6) & (levels[0].excess > 2 * median(levels[0].excess))
         groups = np.zeros(len(match), int) if groups is None else groups
         # A large group may be a second kind of specimen, which the maps are to show.
         unlike |= (groups > 0) & (np.bincount(groups)[groups] < len(groups) / 4)
@@ -63,7 +62,7 @@ class Verdict:
         unusual uncertainty is worth a flag, or one that is large beside an image's `side`.
         """
         report = self.finest
-        doubtful = _DOUBTFUL if noisy else max(_DOUBTFUL, min(3 * np.median(self.error), side / 12))
+        doubtful = _DOUBTFUL if noisy else max(_DOUBTFUL, min(3 * median(self.error), side / 12))
         causes = {
             "blank": self.blank,
             "matches no other image": self.lost,

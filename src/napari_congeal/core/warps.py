@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .grid import Grid
+from .matrices import undone
 from .resample import Sampler
 from .spline import Spline
 
@@ -33,17 +34,22 @@ class Warps:
     def __getitem__(self, index: np.ndarray | slice) -> "Warps":
         return Warps(self.matrices[index], self.spline and self.spline[index])
 
+    @property
+    def inverses(self) -> np.ndarray:
+        """(K, 4, 4): from each image to the aligned frame, but for the spline."""
+        return undone(self.matrices)
+
     def lattice(self, pixels: Grid, spare: int = 1) -> Grid:
         """A grid with a level's step that holds the images, but for the `spare` outermost on each side."""
-        middle, spare = pixels.corners().mean(0), min(spare, (len(self) - 1) // 2)
-        centres = np.sort((np.linalg.inv(self.matrices) @ middle - middle)[:, :3] / pixels.step, 0)
+        middle, spare = pixels.middle, min(spare, (len(self) - 1) // 2)
+        centres = np.sort((self.inverses @ middle - middle)[:, :3] / pixels.step, 0)
         low, high = np.rint(centres[[spare, -1 - spare]]).astype(int)
         shape, origin = pixels.shape + high - low, pixels.origin + low * pixels.step
         return Grid(tuple(shape.tolist()), tuple(origin), pixels.step)
 
     def sample(self, images: Sampler, grid: Grid, pixels: Grid | None = None) -> np.ndarray:
         """The images on a grid of the aligned frame. `pixels` says where a reduced image's samples lie."""
-        matrices = self.matrices if pixels is None else np.linalg.inv(pixels.matrix) @ self.matrices
+        matrices = self.matrices if pixels is None else pixels.inverse @ self.matrices
         field = None
         if self.spline:
             moved = np.einsum("kab,kb...->ka...", matrices[:, :3, :3], self.spline.coefficients)
@@ -66,13 +72,13 @@ class Warps:
                 tuple(-rim * step),
                 tuple(step),
             )
-            targets = (nodes.points() @ np.linalg.inv(self.matrices).swapaxes(1, 2))[..., :3].reshape(-1, 3)
+            targets = (nodes.points() @ self.inverses.swapaxes(1, 2))[..., :3].reshape(-1, 3)
             index = np.repeat(np.arange(len(self)), np.prod(nodes.shape))
             moves = ((self.spline.undo(index, targets) - targets) / grid.step).reshape(
                 len(self), *nodes.shape, 3
             )
             moves = np.ascontiguousarray(np.moveaxis(moves, -1, 1), np.float32)
-            field = Sampler.of(moves)(np.tile(np.linalg.inv(nodes.matrix), (len(self), 1, 1)), shape)
+            field = Sampler.of(moves)(np.tile(nodes.inverse, (len(self), 1, 1)), shape)
         return Sampler.of(block, order)(matrices, shape, field)
 
     def to_image(self, index: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -83,7 +89,7 @@ class Warps:
 
     def to_aligned(self, index: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Map (n, 3) points of the images `index` into the aligned frame."""
-        points = _transform(np.linalg.inv(self.matrices)[index], points)
+        points = _transform(self.inverses[index], points)
         return self.spline.undo(index, points) if self.spline else points
 
     def coordinates(self, grid: Grid) -> np.ndarray:

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from napari_congeal.core.filters import fill, has_gaps
+from napari_congeal.core.gaps import fill, has_gaps
 from napari_congeal.core.grid import Grid
 from napari_congeal.core.result import Alignment
 from napari_congeal.core.spline import Spline, separable

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from napari_congeal.core.families import expm
 from napari_congeal.core.grid import Grid
+from napari_congeal.core.matrices import expm
 from napari_congeal.core.pyramid import plan, reduce
 from napari_congeal.core.resample import Sampler
 from napari_congeal.core.stack import Block

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from napari_congeal.core.filters import fill
+from napari_congeal.core.gaps import fill
 from napari_congeal.core.parallel import add_up, run
 from napari_congeal.core.progress import staged
 from napari_congeal.core.solution import Progress
