@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
 import numpy as np
@@ -13,7 +14,7 @@ from moving_scenes import error, moving_scene
 
 import napari_congeal as nc
 from napari_congeal.core.align import align_steps
-from napari_congeal.core.parallel import add_up, drain, run
+from napari_congeal.core.parallel import SERIAL_BLAS, add_up, drain, run
 from napari_congeal.core.stack import Stack
 
 STACK = (1000 * moving_scene(16, family="rigid")[0]).astype(np.uint16)
@@ -155,3 +156,18 @@ class TestCluster:
             result = stop.value
         assert victim not in (None, *client.run(os.getpid).values())
         np.testing.assert_allclose(result.transforms.matrices, expected.transforms.matrices, atol=1e-4)
+
+
+def test_blas_gets_its_threads_back_whichever_job_ends_last():
+    def threads():
+        return {library["num_threads"] for library in SERIAL_BLAS.libraries.info()}
+
+    before = threads()
+    with ThreadPoolExecutor(1) as other:
+        with SERIAL_BLAS:
+            other.submit(SERIAL_BLAS.__enter__).result()
+        assert threads() <= {1}
+        other.submit(SERIAL_BLAS.__exit__).result()
+    assert threads() == before
+    with SERIAL_BLAS:
+        assert threads() <= {1}

@@ -12,9 +12,9 @@ from ..core.colours import BLUE, GREEN, PINK
 from ..core.grid import Grid
 from ..core.jit import jit
 from ..core.parallel import add_up, drain
+from ..core.result import quality_columns
 from ..core.stack import Block
 from ..core.warps import Warps
-from ..io.table import quality_columns
 from .page import Page
 
 Means = tuple[np.ndarray, np.ndarray, int]

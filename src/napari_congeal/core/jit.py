@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.core.compiler_lock import global_compiler_lock
 
 # All of fastmath but "no NaN" and "no infinity": NaN marks the pixels that were not seen.
 _OPTIONS: dict[str, Any] = {
@@ -27,12 +26,3 @@ def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """A part of kernels, which is compiled into each of them. Python cannot call it."""
     options: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
     return numba.njit(**options)(function)
-
-
-def compiling() -> bool:
-    """Whether some other thread is compiling or loading a kernel right now."""
-    lock = global_compiler_lock._lock  # numba's own is_locked() speaks only of the calling thread
-    free = lock.acquire(blocking=False)
-    if free:
-        lock.release()
-    return not free

@@ -128,6 +128,7 @@ class _SerialBlas:
         with self.lock:
             if not self.jobs:
                 self.limit = self.libraries.limit(limits=1)
+                self._let_go()
             self.jobs += 1
 
     def __exit__(self, *_: object) -> None:
@@ -135,6 +136,12 @@ class _SerialBlas:
             self.jobs -= 1
             if not self.jobs:
                 self.limit.restore_original_limits()
+                self._let_go()
+
+    def _let_go(self) -> None:
+        """From 3.8, threadpoolctl obeys only the thread that last set a limit, until that leaves a `with`."""
+        with self.libraries.limit():
+            pass
 
 
 SERIAL_BLAS = _SerialBlas()

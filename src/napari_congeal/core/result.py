@@ -127,9 +127,7 @@ class Alignment:
         """One row an image: its motion, its match to the others, its standard error and why it is flagged."""
         import pandas as pd
 
-        return pd.DataFrame(
-            self.transforms.motion(self.settings.spacing) | self.solution.quality
-        ).rename_axis("image")
+        return pd.DataFrame(quality_columns(self)).rename_axis("image")
 
     @cached_property
     def history(self) -> "pd.DataFrame":
@@ -253,6 +251,11 @@ class Alignment:
         if name not in self._outputs:
             drain(self.compute(name))
         return self._outputs[name]
+
+
+def quality_columns(result: Alignment) -> dict[str, np.ndarray]:
+    """`result.quality` without pandas, which takes longer to import than most runs take."""
+    return result.transforms.motion(result.settings.spacing) | result.solution.quality
 
 
 def load(path: str | os.PathLike[str], stack: Any = None, mask: Any = None) -> Alignment:

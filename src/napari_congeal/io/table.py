@@ -1,22 +1,15 @@
-"""The quality table of an alignment, without pandas, which takes longer to import than most runs take."""
+"""The quality table of an alignment, as a CSV file."""
 
 import csv
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from ..core.result import Alignment
+from ..core.result import Alignment, quality_columns
 
 
-def quality_columns(result: "Alignment") -> dict[str, np.ndarray]:
-    """The columns of `result.quality`."""
-    return result.transforms.motion(result.settings.spacing) | result.solution.quality
-
-
-def write_quality(path: Path, result: "Alignment") -> None:
+def write_quality(path: Path, result: Alignment) -> None:
     """Write what `result.quality.to_csv` would."""
     columns = quality_columns(result)
     cells = [

@@ -8,7 +8,7 @@ from napari.components import ViewerModel
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from napari_congeal.core.colours import BLUE, GREEN, GREY, ORANGE, PINK
-from napari_congeal.io.table import quality_columns
+from napari_congeal.core.result import quality_columns
 from napari_congeal.plugin.layers import Origin
 from napari_congeal.plugin.navigation import current_image, go_to_image
 from napari_congeal.widgets.plots import Plot
