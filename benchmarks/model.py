@@ -62,7 +62,7 @@ def main():
         drawn, drawing = timed(model.reconstruct, unseen, MODES)
         ours, theirs = np.sqrt(np.mean((drawn - unseen) ** 2)), pixel_pca_error(known, unseen)
         errors = f"{theirs:.1f} | {ours:.1f} | {1 - ours / theirs:.0%}"
-        print(f"| {name} | {len(known)} | {errors} | {fitting:.1f} | {1000 * drawing / len(unseen):.0f} |")
+        print(f"| {name} | {len(known)} | {errors} | {fitting:.1f} | {1000 * drawing / len(unseen):.1f} |")
 
     viewer = ViewerModel()
     browser = model_layer(viewer, viewer.add_image(resize(digits, (20, 256, 256), order=3)))

@@ -20,7 +20,7 @@ from napari_congeal.model.textures import decompose
 
 # Bytes of textures decomposed at once. More than that are streamed, and their weakest modes dropped.
 BATCH_BYTES = {"memory": 2**29, "lazy": 2**26}
-FEWEST_STREAMED = 24
+FEWEST_STREAMED, MOST_STREAMED = 24, 1024  # the time for a batch grows as the cube of its images
 _STILL = 1e-5  # of the intensity range: variation under this is rounding error
 
 
@@ -81,7 +81,7 @@ def learn(
     count = int(used.sum())
     size = 4 * stack.channels * math.prod(frame.grid.shape)
     rank = max(FEWEST_STREAMED, BATCH_BYTES["lazy" if stack.lazy else "memory"] // size)
-    rank = stack.count if variance == 1 else rank
+    rank = stack.count if variance == 1 else min(rank, MOST_STREAMED)
     precision = (
         np.float64 if variance > 0.999 else np.float32
     )  # twice as fast, but blind to the faintest modes
