@@ -2,22 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from itertools import product
 
 import numpy as np
-from scipy import linalg, sparse
 
 from .families import Step
 from .grid import Grid
+from .knots import solve_banded, system
 from .lanes import padded
-from .spline import Spline, separable
+from .spline import Spline, bases, separable
 from .warps import Warps
 
 _LEAST_AREA = 0.2  # of a cell's own, so that no warp comes near folding
 _MOST_KNOTS = 1000
 _SOFTEST = 1 / 40  # per knot. Any softer, and a field that has gone astray would argue for being softer still
-_TENSION = 2  # strain costs as much as bending does over this fraction of the image, inverted
 
 
 def knot_grids(shape: tuple[int, ...], spacing: np.ndarray, lattice: Grid) -> list[Grid]:
@@ -45,15 +42,22 @@ def _inside(knots: Grid, per_cell: int) -> Grid:
 
 def _through(field: np.ndarray, grid: Grid, knots: Grid) -> Spline:
     """The splines on `knots` that come nearest to a field on `grid`."""
-    bases = Spline(field, knots).bases(grid)
-    return Spline(separable(field.astype(float), [np.linalg.pinv(basis) for basis in bases]), knots)
+    return Spline(
+        separable(field.astype(float), [np.linalg.pinv(basis) for basis in bases(knots, grid)]), knots
+    )
 
 
 def _unfolded(safe: np.ndarray, wanted: Spline) -> Spline:
     """`wanted`, with the control points near any fold drawn back towards `safe` coefficients."""
-    grid = _inside(wanted.knots, 3)
-    reach = [(basis > 0).T.astype(np.float32) for basis in wanted.bases(grid)]
-    coefficients, rows = wanted.coefficients.copy(), np.arange(len(safe))
+    # A derivative is a mean of the control points' differences. If none is over ε, no area is under 1 − 3ε.
+    steep = [
+        np.abs(np.diff(wanted.coefficients, axis=axis)).max((1, 2, 3, 4), initial=0) / step
+        for axis, step in enumerate(wanted.knots.step, 2)
+    ]
+    if not len(rows := np.flatnonzero(1 - 3 * np.max(steep, 0) < _LEAST_AREA)):
+        return wanted
+    grid, coefficients = _inside(wanted.knots, 3), wanted.coefficients.copy()
+    reach = [(basis > 0).T.astype(np.float32) for basis in bases(wanted.knots, grid)]
     for attempt in range(40):
         folds = Spline(coefficients[rows], wanted.knots).determinant(grid) < _LEAST_AREA
         rows, folds = rows[folds.any((1, 2, 3))], folds[folds.any((1, 2, 3))]
@@ -100,121 +104,52 @@ class Bending:
         spline = _through(warps.spline.field(grid), grid, self.knots)
         return Warps(warps.matrices, _unfolded(np.zeros_like(spline.coefficients), spline))
 
-    @cached_property
-    def _axes(self) -> np.ndarray:
-        return np.flatnonzero(np.array(self.knots.shape) > 1)
-
-    @cached_property
-    def _numbers(self) -> np.ndarray:
-        """The row of each (component, knot). The longest axis runs slowest, for the narrowest band."""
-        order = np.argsort(self.knots.shape, kind="stable")[::-1]
-        rows = np.arange(np.prod(self.knots.shape) * len(self._axes)).reshape(
-            *np.take(self.knots.shape, order), -1
-        )
-        return rows.transpose(3, *np.argsort(order))
-
-    @cached_property
-    def _energy(self) -> sparse.csr_array:
-        """R, for which cᵀ R c is the bending energy, from second differences of the control points."""
-        cell = self.spacing * self.knots.step
-        terms = []
-        for a, b in product(self._axes, repeat=2):
-            steps = [
-                np.diff(np.eye(n), int(k == a) + int(k == b), axis=0) for k, n in enumerate(self.knots.shape)
-            ]
-            terms.append(
-                reduce(sparse.kron, [sparse.csr_array(s.T @ s) for s in steps]) / (cell[a] * cell[b]) ** 2
-            )
-        side = max(cell * (np.array(self.knots.shape) - 3))
-        for a in self._axes:  # a little tension, so that even strain is not free
-            steps = [np.diff(np.eye(n), int(k == a), axis=0) for k, n in enumerate(self.knots.shape)]
-            terms.append(
-                reduce(sparse.kron, [sparse.csr_array(s.T @ s) for s in steps])
-                / (cell[a] * side / _TENSION) ** 2
-            )
-        energy = sparse.kron(
-            np.diag(self.spacing[self._axes] ** 2),
-            sum(terms) * cell[self._axes].prod() / side ** (len(self._axes) - 2),
-        )
-        order = np.argsort(self._numbers, axis=None)
-        return sparse.csr_array(energy)[order][:, order]
-
-    @cached_property
-    def _band(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Which sums of `step` lie in the lower band, where in it they go, and R in the same storage."""
-        at, to = [], []  # a knot and a near one, on the axes (z, dz, y, dy, x, dx)
-        for axis, count in enumerate(self.knots.shape):
-            later = [1] * (4 - 2 * axis)
-            at.append(np.arange(count).reshape(-1, 1, *later))
-            to.append(at[-1] + (np.arange(7) if count > 1 else np.array([3])).reshape(-1, *later))
-        padded = np.pad(self._numbers, [(0, 0), *[(3, 3)] * 3], constant_values=-1)
-        columns, rows = np.broadcast_arrays(
-            self._numbers[:, None, at[0], at[1], at[2]], padded[None, :, to[0], to[1], to[2]]
-        )
-        taken, size = np.flatnonzero(rows >= columns), self._numbers.size
-        rows, columns = rows.ravel()[taken], columns.ravel()[taken]
-        band = np.zeros((size, (rows - columns).max() + 1))
-        band[columns, rows - columns] = self._energy[rows, columns]
-        return taken, columns * band.shape[1] + rows - columns, band
-
     def step(self, warps: Warps, tensor: np.ndarray, force: np.ndarray, tiles: Grid) -> Step:
         assert warps.spline
-        axes, (taken, places, energy) = self._axes, self._band
-        bases = warps.spline.bases(tiles)
-        # The basis is separable, so the Hessian's band is three small products of the tiles' tensors.
-        windows = [
-            np.lib.stride_tricks.sliding_window_view(np.pad(b, ((0, 0), (3, 3))), 7, 1)
-            if b.shape[1] > 1
-            else b[..., None]
-            for b in bases
-        ]
-        pairs = [(b[..., None] * near).reshape(len(b), -1).T for b, near in zip(bases, windows, strict=True)]
-        given, count = (
+        equations, count = system(self.knots, tuple(self.spacing)), len(warps)
+        axes, order, energy, weights = (
+            equations.axes,
+            equations.order,
+            equations.energy,
+            bases(self.knots, tiles),
+        )
+        given, area = (
             axes - 3,
             math.prod(tiles.shape),
         )  # axes counted from the last, and tiles without padding
         tensor = (
-            tensor[:, given[:, None], given, :count]
-            .astype(float)
-            .reshape(len(warps), len(axes), -1, *tiles.shape)
+            tensor[:, given[:, None], given, :area].astype(float).reshape(count, len(axes), -1, *tiles.shape)
         )
-        pulls = force[:, given, :count].astype(float).reshape(len(warps), -1, *tiles.shape)
-        pulls = separable(pulls, [b.T for b in bases])
+        pulls = separable(
+            force[:, given, :area].astype(float).reshape(count, -1, *tiles.shape), [w.T for w in weights]
+        )
+        now, cell = warps.spline.coefficients[:, axes].reshape(count, -1)[:, order], min(self.knots.step[1:])
 
-        order, cell = np.argsort(self._numbers, axis=None), min(self.knots.step[1:])
-        rng = np.random.default_rng(0)
-        change, error, evidence = (
-            np.zeros_like(warps.spline.coefficients),
-            np.zeros(len(warps)),
-            np.zeros((len(warps), 2)),
-        )
-        for i, now in enumerate(warps.spline.coefficients[:, axes].reshape(len(warps), -1)[:, order]):
-            probes = rng.choice([-1.0, 1.0], (len(order), 4))  # its own, so that their errors average out
-            band = energy * self.stiffness
-            band.flat[places] += separable(tensor[i], pairs).ravel()[taken]
-            band[:, 0] += (damping := 1 / cell**2 + 1e-11 * band[:, 0].max())
-            right = np.column_stack([pulls[i].ravel()[order] - self.stiffness * (self._energy @ now), probes])
-            solved = linalg.solveh_banded(band.T, right, overwrite_ab=True, lower=True, check_finite=False)
-            change[i, axes] = solved[self._numbers, 0]
-            # Random probes give traces: here, of how many parameters the data and not the prior decide.
-            held = (
-                (probes * (self.stiffness * (self._energy @ solved[:, 1:]) + damping * solved[:, 1:]))
-                .sum(0)
-                .mean()
-            )
-            after = now + solved[:, 0]
-            evidence[i] = len(order) - held - len(axes), after @ (self._energy @ after)
-            # That count over the total information is the variance of a shift, where there is information.
-            error[i] = np.sqrt(len(axes) * max(len(order) - held, 1) / (np.trace(tensor[i]).sum() + 1e-9))
+        # Random probes give traces. Each image has its own, so that their errors average out.
+        probes = np.random.default_rng(0).choice([-1.0, 1.0], (count, 4, len(order)))
+        downhill = pulls.reshape(count, -1)[:, order] - self.stiffness * now @ energy
+        solved, damping = np.empty((count, 5, len(order))), np.empty(count)
+        solved[:, 0], solved[:, 1:] = downhill, probes
+        for i in range(count):
+            band = equations.band(tensor[i], tiles, self.stiffness)
+            damping[i] = 1 / cell**2 + 1e-11 * band[:, 0].max()
+            band[:, 0] += damping[i]
+            solve_banded(band, solved[i])
+        # How many parameters the prior decides, and so how many the data do.
+        prior = self.stiffness * (probes.reshape(-1, len(order)) @ energy).reshape(probes.shape)
+        decided = len(order) - ((prior + damping[:, None, None] * probes) * solved[:, 1:]).sum(2).mean(1)
+        after = now + solved[:, 0]
+        evidence = np.column_stack([decided - len(axes), (after @ energy * after).sum(1)])
+        # That count over the total information is the variance of a shift, where there is information.
+        error = np.sqrt(len(axes) * np.maximum(decided, 1) / (np.einsum("kaazyx->k", tensor) + 1e-9))
+
+        change = np.zeros_like(warps.spline.coefficients)
+        change[:, axes] = solved[:, 0, equations.numbers]
         change /= np.maximum(1, np.linalg.norm(change, axis=1, keepdims=True) / (cell / 4))
         spline = _unfolded(warps.spline.coefficients, Spline(warps.spline.coefficients + change, self.knots))
-        shifts = separable((spline.coefficients - warps.spline.coefficients)[:, -force.shape[1] :], bases)
-        return Step(
-            Warps(warps.matrices, spline),
-            padded(shifts.reshape(*force.shape[:2], -1).astype(np.float32)),
-            error,
-            evidence,
-        )
+        moves = (spline.coefficients - warps.spline.coefficients)[:, -force.shape[1] :].astype(np.float32)
+        shifts = padded(separable(moves, weights).reshape(*force.shape[:2], -1))
+        return Step(Warps(warps.matrices, spline), shifts, error, evidence)
 
     def centred(self, warps: Warps, weights: np.ndarray) -> Warps:
         assert warps.spline

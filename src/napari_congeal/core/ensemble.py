@@ -132,7 +132,8 @@ class Ensemble:
 
     def _map(self, fn: Callable[..., Any], fit: Fit, **shared: Any) -> Steps[tuple[Fit, list[Any]]]:
         call = partial(fn, pixels=self.pixels, use=self.camera.use, **shared)
-        parts = yield from relay(self.pyramid.map(self.level, call, fit), lambda done: (1 + done) / 2)
+        steps = self.pyramid.map(self.level, call, fit, overhead=10**5 if fit.warps.spline else 1000)
+        parts = yield from relay(steps, lambda done: (1 + done) / 2)
         return Fit.join([fit for fit, _ in parts]), [more for _, more in parts]
 
     def _aliasing(self) -> float:

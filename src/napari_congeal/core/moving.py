@@ -9,8 +9,9 @@ import numpy as np
 from .gaps import has_gaps
 from .grid import Grid
 from .jit import jit
+from .resample import Sampler
 from .stack import Block
-from .warps import Warps
+from .warps import Lookup, Warps
 
 
 def holds(dtype: np.dtype, fill: float) -> bool:
@@ -88,52 +89,47 @@ class Mover:
             values[exact] = self._nearest(warps[exact], padded[exact])
         return values
 
+    def _lookup(self, warps: Warps) -> Lookup:
+        return warps.back(self.grid, self.shape) if self.inverse else warps.onto(self.grid)
+
     def _resample(self, warps: Warps, values: np.ndarray, order: int) -> np.ndarray:
-        if self.inverse:
-            return warps.push(values, self.grid, self.shape, order)
-        return warps.pull(values, self.grid, order)
+        return Sampler.of(values, order)(*self._lookup(warps))
 
     def _nearest(self, warps: Warps, raw: np.ndarray) -> np.ndarray:
         """Copy the nearest pixel's bits, so that labels and counts of any size stay what they are."""
-        shape = self.shape if self.inverse else self.grid.shape
-        moved = np.full((*raw.shape[:2], *shape), self.fill, raw.dtype)
-        shifts = (warps.matrices[:, :3, 3] + self.grid.origin).round().astype(int) * (
-            -1 if self.inverse else 1
-        )
-        for i, whole in enumerate(_whole_shifts(warps)):
-            if whole:
-                start = np.maximum(0, -shifts[i])
-                stop = np.maximum(start, np.minimum(shape, raw.shape[2:] - shifts[i]))
-                source: Any = (i, ..., *map(slice, start + shifts[i], stop + shifts[i]))
-                target: Any = (i, ..., *map(slice, start, stop))
-                moved[target] = raw[source]
-                continue
-            flat = np.ascontiguousarray(raw[i]).reshape(raw.shape[1], -1)
-            for z in range(shape[0]):  # by plane, since coordinates take far more room than pixels
-                index = _flat_index(self._sources(warps[i : i + 1], z).reshape(3, -1), *raw.shape[2:])
-                np.copyto(moved[i, :, z].reshape(len(flat), -1), flat.take(index, axis=1), where=index >= 0)
+        matrices, shape, field = self._lookup(warps)
+        moved, index = np.empty((*raw.shape[:2], *shape), raw.dtype), np.empty(shape, np.intp)
+        source = np.full((raw.shape[1], raw[0, 0].size + 1), self.fill, raw.dtype)  # ends in the fill
+        for i, image in enumerate(raw):
+            source[:, :-1] = image.reshape(len(image), -1)
+            _flat_index(
+                matrices[i],
+                np.empty((0, *shape), np.float32) if field is None else field[i],
+                raw.shape[2:],
+                index,
+            )
+            source.take(index, 1, moved[i], "wrap")
         return moved
-
-    def _sources(self, warp: Warps, z: int) -> np.ndarray:
-        """Where each pixel of one plane of the output lies in the input."""
-        if not self.inverse:
-            top, *corner = self.grid.origin
-            return warp.coordinates(Grid((1, *self.grid.shape[1:]), (top + z, *corner)))
-        points = Grid((1, *self.shape[1:]), (z, 0, 0)).points()[:, :3]
-        return np.ascontiguousarray(
-            (warp.to_aligned(np.zeros(len(points), int), points) - self.grid.origin).T
-        )
 
 
 @jit
-def _flat_index(points: np.ndarray, depth: int, height: int, width: int) -> np.ndarray:
-    """The pixel nearest to each of (3, n) points, or -1 outside the image."""
-    index = np.empty(points.shape[1], np.int64)
-    for i in range(len(index)):
-        z, y, x = np.floor(points[0, i] + 0.5), np.floor(points[1, i] + 0.5), np.floor(points[2, i] + 0.5)
-        inside = 0 <= z < depth and 0 <= y < height and 0 <= x < width
-        index[i] = (int(z) * height + int(y)) * width + int(x) if inside else -1
-    return index
+def _flat_index(matrix: np.ndarray, field: np.ndarray, shape: tuple[int, ...], index: np.ndarray) -> None:
+    """For one image of a `Lookup`, the nearest pixels in a source of `shape`, or -1 outside it."""
+    for k in range(index.shape[0]):
+        for j in range(index.shape[1]):
+            row = index[k, j]
+            for x in range(len(row)):
+                row[x] = 0
+            for axis in range(3):
+                start, step = (
+                    matrix[axis, 0] * k + matrix[axis, 1] * j + matrix[axis, 3] + 0.5,
+                    matrix[axis, 2],
+                )
+                own, size = axis - 3 + len(field), shape[axis]
+                for x in range(len(row)):
+                    place = np.floor(start + step * x + (field[own, k, j, x] if own >= 0 else 0))
+                    inside = (place >= 0) & (place < size) & (row[x] >= 0)
+                    row[x] = row[x] * size + int(place) if inside else -1
 
 
 def _whole_shifts(warps: Warps) -> np.ndarray:

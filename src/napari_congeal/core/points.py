@@ -211,7 +211,9 @@ def _commonest_shift(points: np.ndarray, onto: np.ndarray) -> np.ndarray:
     inner = np.argsort(np.square(points - points.mean(0)).sum(1))[: max(12, 10_000 // len(onto))]
     shifts = (onto - points[inner, None]).reshape(-1, points.shape[1])
     votes = max(1, min(len(inner), len(onto)) // 3)
-    distances, nearest = KDTree(shifts).query(shifts, range(1, votes + 1))
+    # Most points have a pair there, so the pairs of a few are enough to look at.
+    tried = shifts.reshape(len(inner), -1)[:: len(inner) // 24 + 1].reshape(-1, points.shape[1])
+    distances, nearest = KDTree(shifts, balanced_tree=False).query(tried, range(1, votes + 1))
     return shifts[nearest[distances[:, -1].argmin()]].mean(0)
 
 

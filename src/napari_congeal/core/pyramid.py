@@ -105,17 +105,18 @@ class Pyramid:
         *columns: Any,
         where: np.ndarray | None = None,
         total: Any = None,
+        overhead: int = 1000,
     ) -> Steps[list[Any]]:
         """`fn(pixels, *rows)` for each part of the images, where `rows` is that part of each column.
 
-        Parts that have none of the images `where` marks are passed over.
+        Parts that have none of the images `where` marks are passed over. `overhead` is what an image costs
+        besides its pixels, counted in pixels.
         """
         tasks: list[tuple[Any, ...]]
         size = self.stack.channels * math.prod(self.levels[level].shape)
-        # Each image also costs about as much as a thousand values do.
         if (
             level >= self.first_held
-            and len(self.index) * (size + 1000) < WORTH_SHARING
+            and len(self.index) * (size + overhead) < WORTH_SHARING
             and not client_for(self.stack)
         ):
             images = np.concatenate([held[level - self.first_held] for held in self.held])

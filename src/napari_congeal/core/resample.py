@@ -109,6 +109,7 @@ def _sample(
     area, size, zero, deep = height * width, planes * rows * columns, spread(0, WIDTH), depth > 1
     for c in range(images * channels):
         i, base, k, j = c // channels, c * depth * area, 0, -1
+        last = (i + 1) * field.shape[1] - 1
         corner = base + (_PAD - 1) * (deep * area + width + 1)  # the first tap of position 0
         zk, zj, zx, zc = matrices[i, 0, 0], matrices[i, 0, 1], matrices[i, 0, 2], matrices[i, 0, 3]
         yk, yj, yx, yc = matrices[i, 1, 0], matrices[i, 1, 1], matrices[i, 1, 2], matrices[i, 1, 3]
@@ -121,8 +122,8 @@ def _sample(
                 at, count, along = line + start, columns - start, along + WIDTH
                 y, x = along * yx + y0, along * xx + x0
                 if len(field):
-                    y += load_some(field, (3 * i + 1) * size + at, count, np.nan)
-                    x += load_some(field, (3 * i + 2) * size + at, count, np.nan)
+                    y += load_some(field, (last - 1) * size + at, count, np.nan)
+                    x += load_some(field, last * size + at, count, np.nan)
                 (down, outside), (across, aside) = (
                     _inside(y, height, margins[1]),
                     _inside(x, width, margins[2]),
@@ -133,8 +134,8 @@ def _sample(
                 z, front, thick, tz = zero, 0, 1, zero
                 if deep:
                     free = along * zx + z0
-                    if len(field):
-                        free += load_some(field, 3 * i * size + at, count, np.nan)
+                    if field.shape[1] == 3:
+                        free += load_some(field, (last - 2) * size + at, count, np.nan)
                     z, beyond = _inside(free, depth, margins[0])
                     (front, thick, tz), aside = _shared(z + (free - free)), aside + beyond
                 value = zero if endless else outside + aside
@@ -205,10 +206,14 @@ class Sampler:
     ) -> np.ndarray:
         """Sample image i at `matrices[i] @ j + field[i, :, j]` for each index j of an array of `shape`.
 
-        Samples outside the image, or nearest to one of its gaps, are NaN.
+        The field may leave out z. Samples outside the image, or nearest to one of its gaps, are NaN.
         """
         out = np.empty((*self.coefficients.shape[:2], *shape), np.float32)
-        moves = _NOTHING if field is None else np.ascontiguousarray(field, np.float32).reshape(-1, 3, *shape)
+        moves = (
+            _NOTHING
+            if field is None
+            else np.ascontiguousarray(field, np.float32).reshape(len(out), -1, *shape)
+        )
         _sample(
             self.coefficients, self.gaps, np.ascontiguousarray(matrices, float), moves, self.margins,
             self.endless, self.cubic, out,

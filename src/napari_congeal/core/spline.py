@@ -1,6 +1,7 @@
 """Cubic B-spline displacement fields, one for each image, on a shared grid of control points."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -80,8 +81,22 @@ def _undo(
 def separable(values: np.ndarray, matrices: list[np.ndarray]) -> np.ndarray:
     """Apply one matrix along each of the last three axes."""
     z, y, x = (matrix.astype(values.dtype, copy=False) for matrix in matrices)
-    values = (z @ values.reshape(*values.shape[:-2], -1)).reshape(*values.shape[:-3], -1, *values.shape[-2:])
-    return y @ (values @ x.T)
+    shape = values.shape
+    values = values * z if z.size == 1 else z @ values.reshape(*shape[:-2], -1)
+    return y @ (values.reshape(-1, shape[-1]) @ x.T).reshape(*shape[:-3], len(z), shape[-2], len(x))
+
+
+def _along(knots: Grid, axis: int, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return _weights((coordinates - knots.origin[axis]) / knots.step[axis], knots.shape[axis])
+
+
+@lru_cache(64)
+def bases(knots: Grid, grid: Grid) -> list[np.ndarray]:
+    """For each axis, the (samples, control points) matrix of spline weights. They are shared: never write."""
+    matrices = [np.zeros(shape) for shape in zip(grid.shape, knots.shape, strict=True)]
+    for axis, coordinates in enumerate(grid.axes()):
+        np.put_along_axis(matrices[axis], *_along(knots, axis, coordinates), axis=1)
+    return matrices
 
 
 @dataclass(frozen=True)
@@ -92,46 +107,41 @@ class Spline:
     def __getitem__(self, index: np.ndarray | slice) -> "Spline":
         return Spline(self.coefficients[index], self.knots)
 
-    def _along(self, axis: int, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return _weights(
-            (coordinates - self.knots.origin[axis]) / self.knots.step[axis], self.knots.shape[axis]
-        )
-
     def bases(self, grid: Grid) -> list[np.ndarray]:
-        """For each axis, the (samples, control points) matrix of spline weights."""
-        bases = [np.zeros(shape) for shape in zip(grid.shape, self.knots.shape, strict=True)]
-        for axis, coordinates in enumerate(grid.axes()):
-            np.put_along_axis(bases[axis], *self._along(axis, coordinates), axis=1)
-        return bases
+        return bases(self.knots, grid)
 
     def field(self, grid: Grid) -> np.ndarray:
         """The displacements on a grid, (K, 3, *grid.shape)."""
-        return separable(self.coefficients.astype(np.float32), self.bases(grid))
+        return separable(self.coefficients.astype(np.float32), bases(self.knots, grid))
 
     def at(self, index: np.ndarray, points: np.ndarray) -> np.ndarray:
         """The displacement of image `index[n]` at `points[n]`, (n, 3)."""
-        (z, wz), (y, wy), (x, wx) = (self._along(axis, points[:, axis]) for axis in range(3))
+        (z, wz), (y, wy), (x, wx) = (_along(self.knots, axis, points[:, axis]) for axis in range(3))
         near = self.coefficients[
             index[:, None, None, None], :, z[:, :, None, None], y[:, None, :, None], x[:, None, None, :]
         ]
         return np.einsum("nzyxd,nzyx->nd", near, np.einsum("nz,ny,nx->nzyx", wz, wy, wx))
 
-    def jacobian(self, grid: Grid) -> np.ndarray:
-        """∂(y + u(y))/∂y on a grid, as (3, 3, K, *grid.shape)."""
-        columns = []
-        for axis, step in enumerate(0.01 * np.eye(3)):
-            ahead, behind = (
-                self.bases(Grid(grid.shape, tuple(grid.origin + s), grid.step)) for s in (step, -step)
-            )
-            bases = self.bases(grid)
-            bases[axis] = (ahead[axis] - behind[axis]) / 0.02
-            columns.append(separable(self.coefficients.astype(np.float32), bases))
-            columns[axis][:, axis] += 1
-        return np.array(columns).transpose(2, 0, 1, 3, 4, 5)
-
     def determinant(self, grid: Grid) -> np.ndarray:
         """The local change of area or volume on a grid, (K, *grid.shape). It folds where this is negative."""
-        (a, b, c), (d, e, f), (g, h, i) = self.jacobian(grid)
+        axes, columns = range(int(self.knots.shape[0] == 1), 3), []
+        moves = self.coefficients[:, axes].astype(np.float32)
+        for n, axis in enumerate(axes):
+            ahead, behind = (
+                bases(self.knots, Grid(grid.shape, tuple(grid.origin + nudge * np.eye(3)[axis]), grid.step))[
+                    axis
+                ]
+                for nudge in (0.01, -0.01)
+            )
+            weights = [
+                (ahead - behind) / 0.02 if a == axis else w for a, w in enumerate(bases(self.knots, grid))
+            ]
+            columns.append(separable(moves, weights).swapaxes(0, 1))
+            columns[n][n] += 1
+        if len(columns) == 2:
+            (a, b), (c, d) = columns
+            return a * d - b * c
+        (a, b, c), (d, e, f), (g, h, i) = columns
         return a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
 
     def undo(self, index: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -46,7 +46,7 @@ class Block:
         if self.mask is not None:
             layout, mask = self.mask
             split = values.reshape(len(values), *map(self.layout.size, "CSZYX"))
-            split = np.where(layout.ordered(mask.read()[0]), split, np.float32(np.nan))
+            split = split + np.where(layout.ordered(mask.read()[0]), np.float32(0), np.float32(np.nan))
             values = np.ascontiguousarray(split).reshape(values.shape)
         return values
 

@@ -1,6 +1,7 @@
 """The warps of a stack: from the aligned frame to each image, x = M (y + u(y))."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,14 @@ from .grid import Grid
 from .matrices import undone
 from .resample import Sampler
 from .spline import Spline
+
+
+class Lookup(NamedTuple):
+    """Index j of an array of `shape` comes from `matrices[i] @ j + field[i, :, j]` in source i."""
+
+    matrices: np.ndarray
+    shape: tuple[int, ...]
+    field: np.ndarray | None  # along the last 2 or 3 axes
 
 
 @dataclass(frozen=True)
@@ -47,14 +56,19 @@ class Warps:
         shape, origin = pixels.shape + high - low, pixels.origin + low * pixels.step
         return Grid(tuple(shape.tolist()), tuple(origin), pixels.step)
 
-    def sample(self, images: Sampler, grid: Grid, pixels: Grid | None = None) -> np.ndarray:
-        """The images on a grid of the aligned frame. `pixels` says where a reduced image's samples lie."""
-        matrices = self.matrices if pixels is None else pixels.inverse @ self.matrices
-        field = None
+    def onto(self, grid: Grid, pixels: Grid | None = None) -> Lookup:
+        """Where a grid of the aligned frame lies in each image. `pixels` says where a reduced image's lie."""
+        matrices, field = self.matrices if pixels is None else pixels.inverse @ self.matrices, None
         if self.spline:
-            moved = np.einsum("kab,kb...->ka...", matrices[:, :3, :3], self.spline.coefficients)
-            field = Spline(moved, self.spline.knots).field(grid)
-        return images(matrices @ grid.matrix, grid.shape, field)
+            moving = matrices[:, int(grid.shape[0] == self.spline.knots.shape[0] == 1) : 3, :3]
+            field = Spline(
+                np.einsum("kab,kb...->ka...", moving, self.spline.coefficients), self.spline.knots
+            ).field(grid)
+        return Lookup(matrices @ grid.matrix, grid.shape, field)
+
+    def sample(self, images: Sampler, grid: Grid, pixels: Grid | None = None) -> np.ndarray:
+        """The images on a grid of the aligned frame."""
+        return images(*self.onto(grid, pixels))
 
     def pull(self, block: np.ndarray, grid: Grid, order: int = 3) -> np.ndarray:
         """Resample (B, C, Z, Y, X) images onto a grid of the aligned frame. What they did not see is NaN."""
@@ -62,7 +76,11 @@ class Warps:
 
     def push(self, block: np.ndarray, grid: Grid, shape: tuple[int, ...], order: int = 3) -> np.ndarray:
         """Resample patterns on a grid of the aligned frame back into each image's own frame."""
-        matrices, field = np.linalg.inv(self.matrices @ grid.matrix), None
+        return Sampler.of(block, order)(*self.back(grid, shape))
+
+    def back(self, grid: Grid, shape: tuple[int, ...]) -> Lookup:
+        """Where each image's pixels lie on a grid of the aligned frame."""
+        matrices, field = grid.inverse @ self.inverses, None
         if self.spline:
             # The inverse displacement is smooth: solve for it at a few points to a cell, and interpolate.
             step = np.maximum(1.0, np.array(self.spline.knots.step) / 4)
@@ -77,9 +95,9 @@ class Warps:
             moves = ((self.spline.undo(index, targets) - targets) / grid.step).reshape(
                 len(self), *nodes.shape, 3
             )
-            moves = np.ascontiguousarray(np.moveaxis(moves, -1, 1), np.float32)
+            moves = np.ascontiguousarray(np.moveaxis(moves, -1, 1)[:, int(shape[0] == 1) :], np.float32)
             field = Sampler.of(moves)(np.tile(nodes.inverse, (len(self), 1, 1)), shape)
-        return Sampler.of(block, order)(matrices, shape, field)
+        return Lookup(matrices, shape, field)
 
     def to_image(self, index: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Map (n, 3) aligned points into the images `index`."""

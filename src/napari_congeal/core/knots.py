@@ -1,0 +1,110 @@
+"""The normal equations of a B-spline's control points: their order, their bending energy and their band."""
+
+import ctypes
+from functools import cached_property, lru_cache
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numba.extending import get_cython_function_address
+from scipy import sparse
+
+from .grid import Grid
+from .jit import jit
+from .spline import bases, separable
+
+_TENSION = 2  # strain costs as much as bending does over this fraction of the image, inverted
+
+
+@jit
+def _assemble(
+    energy: np.ndarray,
+    stiffness: float,
+    sums: np.ndarray,
+    taken: np.ndarray,
+    places: np.ndarray,
+    band: np.ndarray,
+) -> None:
+    for n in range(len(band)):
+        band[n] = stiffness * energy[n]
+    for n in range(len(taken)):
+        band[places[n]] += sums[taken[n]]
+
+
+def solve_banded(band: np.ndarray, right: np.ndarray) -> None:
+    """`right[:] = solveh_banded(band.T, right.T, lower=True).T`, which would keep other threads waiting."""
+    address = get_cython_function_address("scipy.linalg.cython_lapack", "dpbsv")
+    (size, width), failed = band.shape, ctypes.c_int()
+    n, kd, nrhs, ldab = (ctypes.byref(ctypes.c_int(each)) for each in (size, width - 1, len(right), width))
+    dpbsv = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 9)(address)
+    dpbsv(b"L", n, kd, nrhs, band.ctypes, ldab, right.ctypes, n, ctypes.byref(failed))
+    if failed.value:
+        raise np.linalg.LinAlgError("The B-spline's equations are not positive definite.")
+
+
+class System:
+    """What a grid of control points decides, whatever the images. Get it from `system`."""
+
+    def __init__(self, knots: Grid, spacing: tuple[float, ...]) -> None:
+        self.knots, self.spacing = knots, np.array(spacing)
+        self.axes = np.flatnonzero(np.array(knots.shape) > 1)
+        # The row of each (component, knot). The longest axis runs slowest, for the narrowest band.
+        slowest = np.argsort(knots.shape, kind="stable")[::-1]
+        rows = np.arange(np.prod(knots.shape) * len(self.axes)).reshape(*np.take(knots.shape, slowest), -1)
+        self.numbers = rows.transpose(3, *np.argsort(slowest))
+        self.order = np.argsort(self.numbers, axis=None)
+
+    @cached_property
+    def energy(self) -> sparse.csr_array:
+        """R, for which cᵀ R c is the bending energy, from second differences of the control points."""
+        shape, axes, cell = self.knots.shape, self.axes, self.spacing * self.knots.step
+
+        def squared(*along: Any) -> Any:
+            steps = [np.diff(np.eye(n), along.count(k), axis=0) for k, n in enumerate(shape)]
+            z, y, x = (each.T @ each for each in steps)
+            return np.kron(np.kron(z, y), x) / cell[list(along)].prod() ** 2
+
+        side = max(cell * (np.array(shape) - 3))
+        bending = sum(squared(a, b) for a, b in product(axes, repeat=2))
+        tension = sum(map(squared, axes)) * (_TENSION / side) ** 2  # so that even strain is not free
+        one = sparse.csr_array((bending + tension) * cell[axes].prod() / side ** (len(axes) - 2))
+        return sparse.csr_array(sparse.kron(np.diag(self.spacing[axes] ** 2), one))[self.order][:, self.order]
+
+    @cached_property
+    def _band(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Which of the data's sums lie in the lower band, where in it they go, and R in the same storage."""
+        at, to = [], []  # a knot and a near one, on the axes (z, dz, y, dy, x, dx)
+        for axis, count in enumerate(self.knots.shape):
+            later = [1] * (4 - 2 * axis)
+            at.append(np.arange(count).reshape(-1, 1, *later))
+            to.append(at[-1] + (np.arange(7) if count > 1 else np.array([3])).reshape(-1, *later))
+        padded = np.pad(self.numbers, [(0, 0), *[(3, 3)] * 3], constant_values=-1)
+        columns, rows = np.broadcast_arrays(
+            self.numbers[:, None, at[0], at[1], at[2]], padded[None, :, to[0], to[1], to[2]]
+        )
+        taken = np.flatnonzero(rows >= columns)
+        rows, columns = rows.ravel()[taken], columns.ravel()[taken]
+        band = np.zeros((len(self.order), (rows - columns).max() + 1))
+        band[columns, rows - columns] = self.energy[rows, columns]
+        return taken, columns * band.shape[1] + rows - columns, band
+
+    def band(self, tensor: np.ndarray, tiles: Grid, stiffness: float) -> np.ndarray:
+        """The lower band of the Hessian, for one image's tensors (axes, axes, *tiles.shape)."""
+        taken, places, energy = self._band
+        band, sums = np.empty_like(energy), separable(tensor, _pairs(self.knots, tiles))
+        _assemble(energy.ravel(), stiffness, sums.ravel(), taken, places, band.ravel())
+        return band
+
+
+system = lru_cache(4)(System)
+
+
+@lru_cache(8)
+def _pairs(knots: Grid, tiles: Grid) -> list[np.ndarray]:
+    """Along each axis, the products of a control point's weights with those of the seven around it."""
+    pairs = []
+    for basis in bases(knots, tiles):
+        rim = 3 * (basis.shape[1] > 1)
+        near = np.lib.stride_tricks.sliding_window_view(np.pad(basis, ((0, 0), (rim, rim))), 2 * rim + 1, 1)
+        pairs.append((basis[..., None] * near).reshape(len(basis), -1).T)
+    return pairs
