@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from .jit import jit
+from .jit import inlined, jit
 from .lanes import LANES, lanes
-from .simd import if_less, largest, spread, sqrt
+from .simd import aligned, if_less, largest, spread, sqrt
 from .templates_summary import COUNT, MEAN, SCATTER, VACANT
 
 CENTRE, SLOPE = range(2)
@@ -31,14 +31,14 @@ def fit(summary: np.ndarray, table: np.ndarray, lam: float, sigma: float | None)
     if sigma is None:
         _quantise(summary, table, density, lam)
     else:
-        _descend(summary, table, density, lam, sigma)
+        size = summary.shape[2]
+        _descend(summary, table, density, lam, sigma, aligned((9, size, LANES)), aligned((2, size, size, LANES)))
     return _average(summary, table, np.log(density, out=density))
 
 
 @jit
-def _descend(summary: np.ndarray, table: np.ndarray, density: np.ndarray, lam: float, sigma: float) -> None:
+def _descend(summary: np.ndarray, table: np.ndarray, density: np.ndarray, lam: float, sigma: float, rows: np.ndarray, pairs: np.ndarray) -> None:
     size, parts, out, densities = summary.shape[2], lanes(summary), lanes(table), lanes(density)
-    rows, pairs = np.empty((9, size, LANES), np.float32), np.empty((2, size, size, LANES), np.float32)
     share, mean, variance, centre = lanes(rows[0]), lanes(rows[1]), lanes(rows[2]), lanes(rows[3])
     slope, blur, p, pull, ground = (
         lanes(rows[4]),
@@ -74,7 +74,7 @@ def _descend(summary: np.ndarray, table: np.ndarray, density: np.ndarray, lam: f
             out[tile, CENTRE, a], out[tile, SLOPE, a], densities[tile, a] = centre[a], slope[a], p[a]
 
 
-@jit
+@inlined
 def _parzen(size: int, share: Any, centre: Any, blur: Any, links: Any, curves: Any, p: Any) -> None:
     """The density at each component and, for each pair b > a, -N'/d and -N'' of their kernel N(d)."""
     for a in range(size):
@@ -92,7 +92,7 @@ def _parzen(size: int, share: Any, centre: Any, blur: Any, links: Any, curves: A
             links[a, b], curves[a, b] = kernel * precision, kernel * precision * (1 - z2)
 
 
-@jit
+@inlined
 def _bound(
     size: int, share: Any, blur: Any, p: Any, links: Any, curves: Any, slope: Any, lam: float, curvature: Any
 ) -> None:
@@ -113,7 +113,7 @@ def _bound(
         slope[a] = 1 / if_less(0, curvature[a], curvature[a] + 1, 1)
 
 
-@jit
+@inlined
 def _solve(size: int, share: Any, mean: Any, links: Any, centre: Any, pull: Any, ground: Any) -> float:
     """Solve (diag(share) + Laplacian(links)) centre = share · mean; return the largest squared movement.
 
