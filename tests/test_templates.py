@@ -191,3 +191,20 @@ def test_align_keeps_the_templates_of_masks_binary():
     result = nc.align(masks, "affine", density="histogram")
     assert np.unique(result.templates.round(4)).tolist() == [0, 7]
     assert result.entropy.min() == 0 and result.entropy.max() == pytest.approx(np.log(2), abs=0.01)
+
+
+@pytest.mark.parametrize("density", ["parzen", "histogram"])
+def test_a_few_large_images_need_no_stored_summary(monkeypatch, density):
+    stack = nc.datasets.drifting_micrograph(7, 150).data.astype("f4")
+    stack[3] = 0  # which does not count
+    with pytest.warns(nc.AlignmentWarning):
+        stored = nc.align(stack, density=density)
+    few = stored.with_stack(stack)
+    list(stored.compute("mean"))
+    monkeypatch.setattr("napari_congeal.core.templates.LARGE", 0)
+    for name in ("templates", "residuals", "mean", "entropy", "distortion"):
+        np.testing.assert_array_equal(getattr(few, name), getattr(stored, name))
+    assert "summary" not in few.patterns._shared
+    np.testing.assert_array_equal(few.with_lam(0.1).templates_at(2), stored.with_lam(0.1).templates[2])
+    window = np.s_[:, 3:90:7, 5::4]
+    np.testing.assert_array_equal(few.patterns.within(window).mean, stored.patterns.within(window).mean)

@@ -73,7 +73,7 @@ def _spread(
             for at in range(first, min(first + WIDTH, size) if shore else 0):
                 if np.isnan(out[at]):
                     for near in _neighbours(at, shape):
-                        if np.isfinite(source[near]):
+                        if abs(source[near]) < np.inf:
                             queue[end], out[at], end = at, np.inf, end + 1
                             break
     begin = 0

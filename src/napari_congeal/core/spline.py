@@ -29,7 +29,7 @@ def _undo(
     for n in range(len(points)):
         y, own = points[n], coefficients[index[n]]
         target = (y[0], y[1], y[2])
-        for _ in range(60 if np.isfinite(y[0] + y[1] + y[2]) else 0):
+        for _ in range(60 if abs(y[0]) + abs(y[1]) + abs(y[2]) < np.inf else 0):
             for a in range(3):  # the weights of the four nearest knots, and their derivatives
                 level = min(max(y[a], 1.0), counts[a] - 2.0)
                 first[a] = max(min(int(level), counts[a] - 3) - 1, 0)

@@ -9,21 +9,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
 from . import parallel
 from .grid import Grid
+from .lanes import LANES
 from .parallel import Steps, drain, part, run
+from .simd import aligned
 from .solution import Solution
 from .stack import Block, Stack
 from .templates_descent import fit, look_up
-from .templates_summary import Summary, components_for, tiled
+from .templates_summary import Few, Summary, components_for, tiled
 
 GROUP = 256  # images to a summary: a cluster's workers make one each, and they are merged in order
 BATCH = max(8, parallel.THREADS)  # blocks pulled for each visit to the summary, which is slow to fetch
+LARGE = 2**20  # pixels whose summary outgrows the processor's caches by far
 MOST_LEVELS = 16
 PAPER_SIGMA = 0.03
 
@@ -101,28 +104,27 @@ class Templates:
         self._shape = (stack.channels, *grid.shape)
         self._sigma = sigma
         self._shared: dict[str, Any] = {}  # between all values of λ
-        self._fitted: tuple[np.ndarray, np.ndarray] | None = None
+        # The table to look images up in or, if they are `Few`, all their tiled templates; and the maps.
+        self._fitted: tuple[np.ndarray | list[np.ndarray], np.ndarray] | None = None
 
     def with_lam(self, lam: float) -> "Templates":
-        """The same for another λ. The data is not read again for the maps."""
+        """The same for another λ. The maps need only the summary, if one is stored."""
         other = copy.copy(self)
         other.lam, other._fitted = lam, self._fitted if lam == self.lam else None
         return other
 
     def within(self, window: tuple[slice, ...]) -> "Templates":
-        """The same on a (z, y, x) window of the grid, where a new λ is cheaper. No data is read again."""
+        """The same on a (z, y, x) window of the grid, where a new λ is cheaper."""
         self._ready()
         index = np.arange(math.prod(self._shape)).reshape(self._shape)[:, *window]
         start, _, step = np.transpose(list(map(slice.indices, window, self.grid.shape)))
         grid = Grid(
             index.shape[1:], tuple(self.grid.origin + start * self.grid.step), tuple(step * self.grid.step)
         )
-        whole = self._shared["summary"].parts
-        summary = Summary(whole.shape[2], index.size)
-        (tile, lane), (to, at) = (
-            divmod(each, whole.shape[-1]) for each in (index.ravel(), np.arange(index.size))
-        )
-        summary.parts[to, ..., at] = whole[tile, ..., lane]
+        parts, tile, lane = self._parts(index.ravel())
+        summary = Summary(parts.shape[2], index.size)
+        to, at = divmod(np.arange(index.size), LANES)
+        summary.parts[to, ..., at] = parts[tile, ..., lane]
         other = Templates(self.stack, self.solution, grid, self.lam, self._sigma, self.density)
         survey = replace(self._shared["survey"], grid=grid, pixels=index.size)
         other._shared = self._shared | {"survey": survey, "summary": summary, "kept": {}}
@@ -132,18 +134,22 @@ class Templates:
         """Do the work now, yielding the fraction done. Closing the generator stops it."""
         if self._fitted is not None:
             return
-        start = 0.0
-        if not self._shared:
-            self._shared.update((yield from part(0, start := 0.8, self._read())))
-        summary, sigma = self._shared["summary"], self._shared["sigma"] if self.density == "parzen" else None
-        table = np.empty_like(summary.parts[:, :2])
-        maps = np.empty((3, len(table), table.shape[-1]), np.float32)
+        summary = yield from part(0, start := 0.8 * ("summary" not in self._shared), self._summary())
+        shape = summary.tiles, 2, summary.components, LANES
+        answer = summary.images if isinstance(summary, Few) else aligned(shape)
+        maps = np.empty((3, summary.tiles, LANES), np.float32)
 
         def work(tiles: slice) -> None:
-            maps[:, tiles] = fit(summary.parts[tiles], table[tiles], float(self.lam), sigma)
+            parts = summary.at(tiles)
+            table = aligned(parts[:, :2].shape) if isinstance(answer, list) else answer[tiles]
+            maps[:, tiles] = self._fit(parts, table)
+            if isinstance(answer, list):  # each template takes the place of its image
+                values = np.array([image[tiles] for image in answer])
+                for image, template in zip(answer, self._look_up(parts, table, values), strict=True):
+                    image[tiles] = template
 
         yield from part(start, 1, run(None, work, summary.shares()))
-        self._fitted = table, self._untiled(maps)
+        self._fitted = answer, self._untiled(maps)
 
     def keep(self, block: Block) -> None:
         """Resample a block once, for every λ."""
@@ -151,17 +157,19 @@ class Templates:
 
     def block(self, block: Block) -> np.ndarray:
         """The templates of a block's images, (B, C, *grid.shape), NaN where they were not seen."""
-        table, _ = self._ready()
+        answer, _ = self._ready()
+        if isinstance(answer, list):
+            return self._untiled(np.array([answer[i] for i in block.index]))
         values = self._shared["kept"].get(block.index.tobytes())
         values = self._shared["survey"].pull(block) if values is None else values
-        reach = 3 * math.sqrt(self.sigma**2 + self.lam) if self.density == "parzen" else math.inf
-        return self._untiled(look_up(self._shared["summary"].parts, table, values, reach))
+        return self._untiled(self._look_up(self._shared["summary"].parts, answer, values))
 
     def density_at(self, pixels: tuple[Any, ...], values: np.ndarray) -> np.ndarray:
         """The Parzen density p(T = value), (values, n), at n pixels given as (c, z, y, x) index arrays."""
-        table, _ = self._ready()
-        tile, lane = divmod(np.ravel_multi_index(pixels, self._shape), table.shape[-1])
-        count, _, scatter = self._shared["summary"].parts[tile, ..., lane].swapaxes(0, 1)
+        self._ready()
+        parts, tile, lane = self._parts(np.ravel_multi_index(pixels, self._shape))
+        self._fit(parts, table := np.empty_like(parts[:, :2]))
+        count, _, scatter = parts[tile, ..., lane].swapaxes(0, 1)
         centre, slope = table[tile, ..., lane].swapaxes(0, 1)
         variance = self.sigma**2 + slope**2 * scatter / np.maximum(count, 1)
         kernels = np.exp(-((values[:, None, None] - centre) ** 2) / (2 * variance)) / np.sqrt(
@@ -197,7 +205,7 @@ class Templates:
     def deviation(self) -> float:
         """The RMS distance of the aligned images from their mean."""
         self._ready()
-        return float(self._shared["summary"].deviation())
+        return float(self._shared["deviation"])
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker that looks blocks up needs the answer, but none of the pixels.
@@ -212,7 +220,19 @@ class Templates:
         vars(other).update(vars(self))
         return other
 
-    def _ready(self) -> tuple[np.ndarray, np.ndarray]:
+    def _parts(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The summary of the tiles that hold some flat `pixels`, and the tile and lane of each in that."""
+        tiles, place = np.unique(pixels // LANES, return_inverse=True)
+        return drain(self._summary()).at(tiles), place, pixels % LANES
+
+    def _fit(self, parts: np.ndarray, table: np.ndarray) -> np.ndarray:
+        return fit(parts, table, float(self.lam), self.sigma if self.density == "parzen" else None)
+
+    def _look_up(self, parts: np.ndarray, table: np.ndarray, values: np.ndarray) -> np.ndarray:
+        reach = 3 * math.sqrt(self.sigma**2 + self.lam) if self.density == "parzen" else math.inf
+        return look_up(parts, table, values, reach)
+
+    def _ready(self) -> tuple[np.ndarray | list[np.ndarray], np.ndarray]:
         drain(self.prepare())
         assert self._fitted is not None
         return self._fitted
@@ -221,7 +241,10 @@ class Templates:
         flat = tiles.reshape(len(tiles), -1)[:, : math.prod(self._shape)]
         return np.ascontiguousarray(flat).reshape(-1, *self._shape)
 
-    def _read(self) -> Steps[dict[str, Any]]:
+    def _summary(self) -> Steps[Summary]:
+        """Read the data, unless its summary is at hand. That of `Few` images is the caller's own."""
+        if "summary" in self._shared:
+            return self._shared["summary"]
         stack, pixels = self.stack, math.prod(self._shape)
         survey = _Survey(self.solution, self.grid, pixels, components_for(stack.count, pixels))
         if self.density == "histogram":
@@ -233,14 +256,20 @@ class Templates:
         kept: dict[bytes, np.ndarray] = {}
         if parallel.client_for(stack):
             summary = yield from parallel.add_up(stack, survey, groups)
+        elif not stack.lazy and stack.count <= 3 * survey.components and pixels > LARGE:
+            pulled = yield from run(None, survey.pull, stack.blocks())
+            summary = Few(survey.components, list(chain(*pulled)), self.solution.used.astype(np.float32))
         else:
             summary = yield from survey.in_turn(groups, kept if small else None)
         # Where images differ by far more than their noise, as drawings do, so narrow a kernel would show
         # only separate samples. The factor gives handwritten digits about the paper's σ. The floor
         # gives way as the noise becomes visible, since a kernel wider than the noise removes little of it.
-        noise = self.solution.noise
-        sigma = self._sigma or max(noise, min(PAPER_SIGMA - 2 * noise, 0.15 * summary.deviation()))
-        return {"survey": survey, "summary": summary, "sigma": float(sigma), "kept": kept}
+        noise, deviation = self.solution.noise, summary.deviation()
+        sigma = self._sigma or max(noise, min(PAPER_SIGMA - 2 * noise, 0.15 * deviation))
+        self._shared |= {"survey": survey, "sigma": float(sigma), "deviation": deviation, "kept": kept}
+        if not isinstance(summary, Few):
+            self._shared["summary"] = summary
+        return summary
 
     def _levels(self) -> Steps[list[np.ndarray]]:
         """Each channel's distinct values in a sample of the images, or even steps if there are many."""

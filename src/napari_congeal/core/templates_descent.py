@@ -32,12 +32,22 @@ def fit(summary: np.ndarray, table: np.ndarray, lam: float, sigma: float | None)
         _quantise(summary, table, density, lam)
     else:
         size = summary.shape[2]
-        _descend(summary, table, density, lam, sigma, aligned((9, size, LANES)), aligned((2, size, size, LANES)))
+        _descend(
+            summary, table, density, lam, sigma, aligned((9, size, LANES)), aligned((2, size, size, LANES))
+        )
     return _average(summary, table, np.log(density, out=density))
 
 
 @jit
-def _descend(summary: np.ndarray, table: np.ndarray, density: np.ndarray, lam: float, sigma: float, rows: np.ndarray, pairs: np.ndarray) -> None:
+def _descend(
+    summary: np.ndarray,
+    table: np.ndarray,
+    density: np.ndarray,
+    lam: float,
+    sigma: float,
+    rows: np.ndarray,
+    pairs: np.ndarray,
+) -> None:
     size, parts, out, densities = summary.shape[2], lanes(summary), lanes(table), lanes(density)
     share, mean, variance, centre = lanes(rows[0]), lanes(rows[1]), lanes(rows[2]), lanes(rows[3])
     slope, blur, p, pull, ground = (

@@ -4,14 +4,13 @@ The parts are float32 (tiles, 3, components, LANES): the count, the mean and the
 each component, sorted by mean. A tile is LANES pixels.
 """
 
-import copy
 import math
 
 import numpy as np
 
 from .jit import jit
 from .lanes import LANES, lanes, padded, vectors
-from .simd import if_less, spread
+from .simd import aligned, if_less, spread
 
 COUNT, MEAN, SCATTER = range(3)
 VACANT = 1e15  # the mean of a component with no values: it sorts last, and its square fits float32
@@ -32,13 +31,18 @@ class Summary:
     """The summary of no images, to `add` images or `+=` other summaries to. The order matters a little."""
 
     def __init__(self, components: int, pixels: int) -> None:
-        self.parts = np.zeros((-(-pixels // LANES), 3, components, LANES), np.float32)
+        self.components, self.tiles = components, -(-pixels // LANES)
+        self.parts = aligned((self.tiles, 3, components, LANES))
         self.parts[:, MEAN] = VACANT
+
+    def at(self, tiles: slice | np.ndarray) -> np.ndarray:
+        """The parts of some tiles."""
+        return self.parts[tiles]
 
     def shares(self) -> list[slice]:
         """Runs of tiles for the threads to share out."""
-        size = max(1, min(2**17 // (LANES * self.parts.shape[2]), len(self.parts) // 4))
-        return [slice(start, start + size) for start in range(0, len(self.parts), size)]
+        size = max(1, min(2**17 // (LANES * self.components), self.tiles // 4))
+        return [slice(start, start + size) for start in range(0, self.tiles, size)]
 
     def add(self, blocks: list[np.ndarray], weights: list[np.ndarray], tiles: slice) -> None:
         """Add some tiles of tiled blocks, given a weight for each image."""
@@ -50,14 +54,24 @@ class Summary:
         _absorb(self.parts, rows, np.empty(0, np.float32), 0, len(self.parts))
         return self
 
-    def copy(self) -> "Summary":
-        return copy.deepcopy(self)
-
     def deviation(self) -> float:
         """The RMS distance of the values from their pixel's mean, over a sample of the pixels."""
-        count, mean, scatter = self.parts[:: len(self.parts) // 512 | 1].swapaxes(0, 1)
+        count, mean, scatter = self.at(slice(0, None, self.tiles // 512 | 1)).swapaxes(0, 1)
         centre = (count * mean).sum(1, keepdims=True) / np.maximum(count.sum(1, keepdims=True), 1)
         return math.sqrt((scatter + count * (mean - centre) ** 2).sum() / max(count.sum(), 1))
+
+
+class Few(Summary):
+    """Tiled images that take less room than their summary would. Its parts are made as they are needed."""
+
+    def __init__(self, components: int, images: list[np.ndarray], weights: np.ndarray) -> None:
+        self.components, self.tiles, self.images, self.weights = components, len(images[0]), images, weights
+
+    def at(self, tiles: slice | np.ndarray) -> np.ndarray:
+        values = np.array([image[tiles] for image in self.images])
+        summary = Summary(self.components, values[0].size)
+        summary.add([values], [self.weights], slice(None))
+        return summary.parts
 
 
 @jit
