@@ -40,11 +40,9 @@ def _inside(knots: Grid, per_cell: int) -> Grid:
     return Grid(shape, origin, tuple(s / per_cell for s in knots.step))
 
 
-def _through(field: np.ndarray, grid: Grid, knots: Grid) -> Spline:
-    """The splines on `knots` that come nearest to a field on `grid`."""
-    return Spline(
-        separable(field.astype(float), [np.linalg.pinv(basis) for basis in bases(knots, grid)]), knots
-    )
+def _nearest(knots: Grid, grid: Grid) -> list[np.ndarray]:
+    """Along each axis, from a field on `grid` to the spline on `knots` that comes nearest to it."""
+    return [np.linalg.pinv(basis) for basis in bases(knots, grid)]
 
 
 def _unfolded(safe: np.ndarray, wanted: Spline) -> Spline:
@@ -81,9 +79,15 @@ def reframed(warps: Warps, frame: Warps) -> Warps:
     grid = _inside(knots, 2)
     points = grid.points()[:, :3]
     before = frame.to_aligned(np.zeros(len(points), int), points)
-    moves = [warps.spline.at(np.full(len(points), i), before) for i in range(len(warps))]
-    field = (before + moves) @ frame.matrices[0, :3, :3].T + frame.matrices[0, :3, 3] - points
-    spline = _through(field.swapaxes(1, 2).reshape(len(warps), 3, *grid.shape), grid, knots)
+    there, nearest, (linear, shift) = (
+        warps.spline.weights(before),
+        _nearest(knots, grid),
+        np.hsplit(frame.matrices[0, :3], [3]),
+    )
+    spline = Spline(np.empty_like(warps.spline.coefficients), knots)
+    for coefficients, new in zip(warps.spline.coefficients, spline.coefficients, strict=True):
+        field = linear @ (before + there @ coefficients.reshape(3, -1).T).T + shift - points.T
+        new[:] = separable(field.reshape(3, *grid.shape), nearest)
     return Warps(matrices, _unfolded(np.zeros_like(spline.coefficients), spline))
 
 
@@ -101,7 +105,8 @@ class Bending:
         if not warps.spline:
             return Warps(warps.matrices, Spline(np.zeros((len(warps), 3, *self.knots.shape)), self.knots))
         grid = _inside(self.knots, 2)
-        spline = _through(warps.spline.field(grid), grid, self.knots)
+        through = list(map(np.matmul, _nearest(self.knots, grid), warps.spline.bases(grid)))
+        spline = Spline(separable(warps.spline.coefficients, through), self.knots)
         return Warps(warps.matrices, _unfolded(np.zeros_like(spline.coefficients), spline))
 
     def step(self, warps: Warps, tensor: np.ndarray, force: np.ndarray, tiles: Grid) -> Step:

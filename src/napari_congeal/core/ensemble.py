@@ -64,7 +64,7 @@ class Sweep(NamedTuple):
     sigma: float  # of the density's kernel
     shift: float  # the mean squared distance to the mean-shift point
     surprise: float  # the mean of −log p
-    warps: Warps  # afterwards
+    warps: Warps  # afterwards, of the traced images
 
 
 @dataclass(eq=False)
@@ -87,6 +87,11 @@ class Ensemble:
     @property
     def pixels(self) -> Grid:
         return self.pyramid.levels[self.level]
+
+    @property
+    def traced(self) -> np.ndarray:
+        """The images whose warps are kept after each sweep. A few hundred show the path well enough."""
+        return np.arange(0, len(self.fit), 1 + len(self.fit) // 512)
 
     @property
     def report(self) -> Report:
@@ -151,7 +156,9 @@ class Ensemble:
         moved = (fit.warps.matrices != self.fit.warps.matrices).any((1, 2))[self.trusted].mean()
         self.fit = replace(self.fit, warps=family.centred(fit.warps, self.trusted))
         surprise = np.concatenate(surprises)[self.trusted].mean()
-        self.sweeps.append(Sweep("search", self.level, density.sigma, 0.0, surprise, self.fit.warps))
+        self.sweeps.append(
+            Sweep("search", self.level, density.sigma, 0.0, surprise, self.fit.warps[self.traced])
+        )
         return float(moved)
 
     def gauss_newton(self, family: Family | None, tile: int | None = None, move: bool = True) -> Steps[None]:
@@ -171,7 +178,9 @@ class Ensemble:
             moved = report.moved + np.linalg.norm((warps.matrices - fit.warps.matrices)[:, :3, 3], axis=1)
             warps = family.centred(warps, trusted)
             shift, surprise = report.shift[trusted].mean(), report.surprise[trusted].mean()
-            self.sweeps.append(Sweep("gauss-newton", self.level, density.sigma, shift, surprise, warps))
+            self.sweeps.append(
+                Sweep("gauss-newton", self.level, density.sigma, shift, surprise, warps[self.traced])
+            )
         self.reports[self.level] = replace(report, moved=moved)
         self.variance = median(report.variance[trusted])
         self.fit = _balanced(held, replace(fit, warps=warps), report.misfit, trusted, camera.use)

@@ -107,9 +107,8 @@ def _jointly(
     pattern, refined = camera.pattern, pyramid.read.pattern
     if pattern is not None and refined is not None:  # the camera's frame was left out of the fit only
         pattern = np.where(np.isnan(refined), pattern, refined)
-    return _Outcome(
-        fit, Verdict.of(reports, fit.gain, groups), reference, pattern, tuple(ensemble.sweeps), pyramid.index
-    )
+    verdict, traced = Verdict.of(reports, fit.gain, groups), pyramid.index[ensemble.traced]
+    return _Outcome(fit, verdict, reference, pattern, tuple(ensemble.sweeps), traced)
 
 
 def _conclude(outcome: _Outcome, schedule: Schedule, camera: Camera, framed: bool) -> Solution:

@@ -1,9 +1,11 @@
 """Cubic B-spline displacement fields, one for each image, on a shared grid of control points."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from scipy import sparse
 
 from .grid import Grid
 from .jit import jit
@@ -114,13 +116,28 @@ class Spline:
         """The displacements on a grid, (K, 3, *grid.shape)."""
         return separable(self.coefficients.astype(np.float32), bases(self.knots, grid))
 
+    def _near(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The flat indices of the control points that reach each of (n, 3) points, and their weights."""
+        (z, wz), (y, wy), (x, wx) = (_along(self.knots, axis, points[:, axis]) for axis in range(3))
+        index = np.ravel_multi_index(
+            (z[:, :, None, None], y[:, None, :, None], x[:, None, None]), self.knots.shape
+        )
+        shape = len(points), math.prod(index.shape[1:])
+        return index.reshape(shape), np.einsum("nz,ny,nx->nzyx", wz, wy, wx).reshape(shape)
+
     def at(self, index: np.ndarray, points: np.ndarray) -> np.ndarray:
         """The displacement of image `index[n]` at `points[n]`, (n, 3)."""
-        (z, wz), (y, wy), (x, wx) = (_along(self.knots, axis, points[:, axis]) for axis in range(3))
-        near = self.coefficients[
-            index[:, None, None, None], :, z[:, :, None, None], y[:, None, :, None], x[:, None, None, :]
-        ]
-        return np.einsum("nzyxd,nzyx->nd", near, np.einsum("nz,ny,nx->nzyx", wz, wy, wx))
+        near, weights = self._near(points)
+        flat = self.coefficients.reshape(len(self.coefficients), 3, -1)
+        return np.einsum("nkd,nk->nd", flat[index[:, None], :, near], weights)
+
+    def weights(self, points: np.ndarray) -> sparse.csr_array:
+        """The matrix that takes any image's flat coefficients to its displacements at (n, 3) points."""
+        near, weights = self._near(points)
+        rows = np.arange(0, near.size + 1, near.shape[1])
+        return sparse.csr_array(
+            (weights.ravel(), near.ravel(), rows), (len(points), math.prod(self.knots.shape))
+        )
 
     def determinant(self, grid: Grid) -> np.ndarray:
         """The local change of area or volume on a grid, (K, *grid.shape). It folds where this is negative."""

@@ -96,7 +96,11 @@ class Warps:
                 len(self), *nodes.shape, 3
             )
             moves = np.ascontiguousarray(np.moveaxis(moves, -1, 1)[:, int(shape[0] == 1) :], np.float32)
-            field = Sampler.of(moves)(np.tile(nodes.inverse, (len(self), 1, 1)), shape)
+            coefficients = Sampler.of(moves).coefficients
+            first = nodes.origin - np.subtract(coefficients.shape[2:], nodes.shape) / 2 * step
+            field = Spline(coefficients, Grid(coefficients.shape[2:], tuple(first), nodes.step)).field(
+                Grid(shape)
+            )
         return Lookup(matrices, shape, field)
 
     def to_image(self, index: np.ndarray, points: np.ndarray) -> np.ndarray:
