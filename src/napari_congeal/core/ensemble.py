@@ -53,8 +53,6 @@ def _some(fit: Fit, count: int) -> Fit:
 
 
 def _gather(images: np.ndarray, fit: Fit, *, pixels: Grid, endless: bool, total: Density) -> None:
-    if not fit.weight.all():
-        images, fit = images[fit.weight > 0], fit[fit.weight > 0]
     total.add(fit.patterns(Sampler.of(images, smooth=True, endless=endless), total.grid, pixels), fit.weight)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from .filters import halve, in_plane
 from .grid import Grid
 from .parallel import WORTH_SHARING, Steps, client_for, hold, run
-from .stack import LARGE_BLOCK, SMALL_BLOCK, Block, Stack
+from .stack import ALL, LARGE_BLOCK, Block, Rows, Stack
 
 _HELD_BYTES = 2**27
 
@@ -44,30 +44,53 @@ class Reader:
     pattern: np.ndarray | None = None  # (C, Z, Y, X): to subtract; NaN for a pixel to ignore
     padding: np.ndarray | None = None  # (C,): the value that borders were filled with
 
-    def __call__(self, block: Block) -> np.ndarray:
-        pixels = block.read()
+    def __call__(self, block: Block, rows: Rows = ALL) -> np.ndarray:
+        pixels = block.read(rows)
         if self.padding is not None:  # with the pixels beside it, which were interpolated with it
             filled = (pixels == self.padding[:, None, None, None]).all(1, keepdims=True)
             pixels = np.where(in_plane(filled, np.ones(5), np.ones(5)) > 2, np.float32(np.nan), pixels)
         return pixels if self.pattern is None else pixels - self.pattern
 
 
+def _room(blocks: list[Block], levels: list[Grid]) -> tuple[list[np.ndarray], list[int]]:
+    """An array for the blocks' images at each level, and the row at which each block starts."""
+    *starts, count = accumulate((len(block.index) for block in blocks), initial=0)
+    return [
+        np.empty((count, blocks[0].layout.inner[1], *level.shape), np.float32) for level in levels
+    ], starts
+
+
+def _reduce_into(
+    arrays: list[np.ndarray], read: Reader, levels: list[Grid], block: Block, start: int
+) -> None:
+    for array, pixels in zip(arrays[::-1], reduce(read(block), levels)[::-1], strict=False):
+        array[start : start + len(pixels)] = pixels
+
+
 def reduced(blocks: list[Block], read: Reader, levels: list[Grid], first: int = 0) -> list[np.ndarray]:
     """The images of several blocks, at each level from the `first`."""
-    parts = [reduce(read(block), levels)[first:] for block in blocks]
-    return [np.concatenate(level) for level in zip(*parts, strict=True)]
+    arrays, starts = _room(blocks, levels[first:])
+    for block, start in zip(blocks, starts, strict=True):
+        _reduce_into(arrays, read, levels, block, start)
+    return arrays
 
 
 def _on_held(
-    held: list[np.ndarray], part: slice, *args: Any, fn: Callable[..., Any], place: int, **more: Any
+    held: list[np.ndarray], rows: Rows, *args: Any, fn: Callable[..., Any], place: int, **more: Any
 ) -> Any:
-    return fn(held[place][part], *args, **more)
+    return fn(held[place][rows], *args, **more)
 
 
 def _on_read(
-    block: Block, *args: Any, fn: Callable[..., Any], read: Reader, levels: list[Grid], **more: Any
+    block: Block,
+    rows: Rows,
+    *args: Any,
+    fn: Callable[..., Any],
+    read: Reader,
+    levels: list[Grid],
+    **more: Any,
 ) -> Any:
-    return fn(reduce(read(block), levels)[-1], *args, **more)
+    return fn(reduce(read(block, rows), levels)[-1], *args, **more)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +110,11 @@ class Pyramid:
         values = sum(len(block.index) for block in blocks) * stack.channels
         room = min(_HELD_BYTES, max(stack.nbytes // 2, 2**21))
         first = max(1, sum(4 * values * math.prod(level.shape) > room for level in levels))
-        # Small levels go many images to a call, so that the time is spent in kernels.
-        number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (16 * LARGE_BLOCK)))
+        if not client_for(stack):  # all in one batch, which each level can cut up as suits it
+            arrays, starts = _room(blocks, levels[first:])
+            yield from run(stack, partial(_reduce_into, arrays, read, levels), blocks, starts)
+            return cls(stack, blocks, levels, read, first, [blocks], [arrays])
+        number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (8 * LARGE_BLOCK)))
         batches = [blocks[a:b] for a, b in pairwise(np.arange(number + 1) * len(blocks) // number)]
         held = yield from hold(stack, partial(reduced, read=read, levels=levels, first=first), batches)
         return cls(stack, blocks, levels, read, first, batches, held)
@@ -109,36 +135,34 @@ class Pyramid:
     ) -> Steps[list[Any]]:
         """`fn(pixels, *rows)` for each part of the images, where `rows` is that part of each column.
 
-        Parts that have none of the images `where` marks are passed over. `overhead` is what an image costs
-        besides its pixels, counted in pixels.
+        With `where`, only the images that it marks are taken. `overhead` is what an image costs besides its
+        pixels, counted in pixels.
         """
-        tasks: list[tuple[Any, ...]]
-        size = self.stack.channels * math.prod(self.levels[level].shape)
-        if (
-            level >= self.first_held
-            and len(self.index) * (size + overhead) < WORTH_SHARING
-            and not client_for(self.stack)
-        ):
-            images = np.concatenate([held[level - self.first_held] for held in self.held])
-            result = fn(images, *columns, **{} if total is None else {"total": total})
-            yield 1
-            return [result]
-        if level >= self.first_held:
-            call, tasks, sizes = partial(_on_held, fn=fn, place=level - self.first_held), [], []
-            most = max(1, SMALL_BLOCK // size)
-            for held, batch in zip(self.held, self.batches, strict=True):
-                count = sum(len(block.index) for block in batch)
-                pieces = math.ceil(count / most)
-                edges = [n * count // pieces for n in range(pieces + 1)]
-                tasks += [(held, slice(a, b)) for a, b in pairwise(edges)]
-                sizes += [b - a for a, b in pairwise(edges)]
+        calls: list[tuple[Any, ...]] = []
+        held, first = level >= self.first_held, 0
+        if held:
+            call, sources = (
+                partial(_on_held, fn=fn, place=level - self.first_held),
+                zip(self.held, self.batches, strict=True),
+            )
         else:
             call = partial(_on_read, fn=fn, read=self.read, levels=self.levels[: level + 1])
-            tasks, sizes = [(block,) for block in self.blocks], [len(block.index) for block in self.blocks]
-        parts = [slice(a, b) for a, b in pairwise(accumulate(sizes, initial=0))]
-        calls = [
-            (*task, *(column[part] for column in columns))
-            for task, part in zip(tasks, parts, strict=True)
-            if where is None or where[part].any()
-        ]
+            sources = zip(self.blocks, ([block] for block in self.blocks), strict=True)
+        cost = self.stack.channels * math.prod(self.levels[level].shape) + overhead
+        for source, blocks in sources:
+            count = sum(len(block.index) for block in blocks)
+            chosen = np.arange(count) if where is None else np.flatnonzero(where[first : first + count])
+            work = len(chosen) * cost
+            pieces = min(
+                len(chosen), 2 * math.ceil(work / LARGE_BLOCK) if held and work > WORTH_SHARING else 1
+            )
+            for n in range(pieces):
+                start, stop = n * len(chosen) // pieces, (n + 1) * len(chosen) // pieces
+                rows = slice(start, stop) if len(chosen) == count else chosen[start:stop]
+                calls.append((source, rows, *(column[first + chosen[start:stop]] for column in columns)))
+            first += count
+        if held and len(calls) == 1 and work <= WORTH_SHARING and not client_for(self.stack):
+            result = call(*calls[0], **{} if total is None else {"total": total})
+            yield 1
+            return [result]
         return (yield from run(self.stack, call, *zip(*calls, strict=True), total=total))

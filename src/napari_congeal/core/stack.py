@@ -15,6 +15,8 @@ from .source import ImageList, Run, as_array, is_lazy, runs
 from .units import Units
 
 SMALL_BLOCK, LARGE_BLOCK = 2**18, 2**20  # values
+Rows = slice | np.ndarray
+ALL = slice(None)
 
 
 @dataclass
@@ -40,13 +42,15 @@ class Block:
     mask: tuple[Layout, Run] | None
     units: Units | None
 
-    def read(self) -> np.ndarray:
+    def read(self, rows: Rows = ALL) -> np.ndarray:
         """Float32 (B, C, Z, Y, X), NaN where masked out or padded. It may be a view: never write to it."""
-        values = self.floats(*self.raw())
+        raw, present = self.raw()
+        values = self.floats(raw[rows], None if present is None else present[rows])
         if self.mask is not None:
             layout, mask = self.mask
+            counted = layout.ordered(mask.read()[0])[rows if "T" in layout.axes else ALL]
             split = values.reshape(len(values), *map(self.layout.size, "CSZYX"))
-            split = split + np.where(layout.ordered(mask.read()[0]), np.float32(0), np.float32(np.nan))
+            split = split + np.where(counted, np.float32(0), np.float32(np.nan))
             values = np.ascontiguousarray(split).reshape(values.shape)
         return values
 
