@@ -67,7 +67,7 @@ class Course:
     def follow(self, stack: Stack, fit: Fit) -> Steps[tuple[Fit, dict[int, Report]]]:
         """Align every image, reading the stack once. `fit` says where they are expected."""
         blocks = stack.blocks()
-        most = 2 * LARGE_BLOCK // (len(blocks[0].index) * stack.channels * math.prod(stack.shape))
+        most = 4 * LARGE_BLOCK // (len(blocks[0].index) * stack.channels * math.prod(stack.shape))
         size = max(1, min(len(blocks) // 8, most))
         batches = [blocks[n : n + size] for n in range(0, len(blocks), size)]
         parts = yield from run(

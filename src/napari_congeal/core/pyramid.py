@@ -114,7 +114,7 @@ class Pyramid:
             arrays, starts = _room(blocks, levels[first:])
             yield from run(stack, partial(_reduce_into, arrays, read, levels), blocks, starts)
             return cls(stack, blocks, levels, read, first, [blocks], [arrays])
-        number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (8 * LARGE_BLOCK)))
+        number = min(len(blocks), 2 * math.ceil(values * math.prod(stack.shape) / (16 * LARGE_BLOCK)))
         batches = [blocks[a:b] for a, b in pairwise(np.arange(number + 1) * len(blocks) // number)]
         held = yield from hold(stack, partial(reduced, read=read, levels=levels, first=first), batches)
         return cls(stack, blocks, levels, read, first, batches, held)
@@ -154,7 +154,7 @@ class Pyramid:
             chosen = np.arange(count) if where is None else np.flatnonzero(where[first : first + count])
             work = len(chosen) * cost
             pieces = min(
-                len(chosen), 2 * math.ceil(work / LARGE_BLOCK) if held and work > WORTH_SHARING else 1
+                len(chosen), 2 * math.ceil(work / LARGE_BLOCK / 2) if held and work > WORTH_SHARING else 1
             )
             for n in range(pieces):
                 start, stop = n * len(chosen) // pieces, (n + 1) * len(chosen) // pieces

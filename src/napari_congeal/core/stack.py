@@ -14,7 +14,7 @@ from .parallel import drain, run
 from .source import ImageList, Run, as_array, is_lazy, runs
 from .units import Units
 
-SMALL_BLOCK, LARGE_BLOCK = 2**18, 2**20  # values
+SMALL_BLOCK, LARGE_BLOCK = 2**18, 2**19  # values
 Rows = slice | np.ndarray
 ALL = slice(None)
 
@@ -123,7 +123,7 @@ class Stack:
         A block has up to `size` values, or one image. By default it is as large as pays for threads, while
         its working copies stay small beside the stack.
         """
-        size = size or min(max(self.nbytes // 32, SMALL_BLOCK), LARGE_BLOCK)
+        size = size or min(max(self.nbytes // 96, SMALL_BLOCK), LARGE_BLOCK)
         wanted = min(self.count, limit or self.count)
         fewest = 2 if wanted == self.count else 32  # a sample needs many short runs to stand for the stack
         pairs = math.ceil(wanted / max(1, size // self.layout.image_size) / 2)

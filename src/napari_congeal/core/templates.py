@@ -25,7 +25,7 @@ from .templates_descent import fit, look_up
 from .templates_summary import Few, Summary, components_for, tiled
 
 GROUP = 256  # images to a summary: a cluster's workers make one each, and they are merged in order
-BATCH = max(8, parallel.THREADS)  # blocks pulled for each visit to the summary, which is slow to fetch
+BATCH = 8  # images pulled for each visit to the summary, which is slow to fetch
 LARGE = 2**20  # pixels whose summary outgrows the processor's caches by far
 MOST_LEVELS = 16
 PAPER_SIGMA = 0.03
@@ -52,8 +52,9 @@ class _Survey:
     def steps(self, blocks: list[Block], kept: dict[bytes, np.ndarray] | None = None) -> Steps[Summary]:
         """Summarise on this machine's threads: they share out the images to pull, then the pixels."""
         summary = Summary(self.components, self.pixels)
-        for start in range(0, len(blocks), BATCH):
-            batch = blocks[start : start + BATCH]
+        size = max(math.ceil(BATCH / len(blocks[-1].index) / 2) * 2, 4, parallel.THREADS)
+        for start in range(0, len(blocks), size):
+            batch = blocks[start : start + size]
             begin, middle, end = ((start + len(batch) * share) / len(blocks) for share in (0, 0.5, 1))
             pulled = yield from part(begin, middle, run(None, self.pull, batch))
             weights = [self.solution.used[block.index].astype(np.float32) for block in batch]
