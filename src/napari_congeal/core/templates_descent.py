@@ -14,7 +14,7 @@ import numpy as np
 
 from .jit import inlined, jit
 from .lanes import LANES, lanes
-from .simd import aligned, if_less, largest, spread, sqrt
+from .simd import WIDTH, aligned, if_less, largest, prefetch, spread, sqrt
 from .templates_summary import COUNT, MEAN, SCATTER, VACANT
 
 CENTRE, SLOPE = range(2)
@@ -206,7 +206,12 @@ def look_up(summary: np.ndarray, table: np.ndarray, images: np.ndarray, reach: f
     """The templates of tiled images, by the nearest component. Only `reach` of the gap to it can be noise."""
     result = np.empty_like(images)
     parts, fitted, values, out = lanes(summary), lanes(table), lanes(images), lanes(result)
+    size = summary.shape[2] * LANES
     for tile in range(len(summary)):
+        for at in range(0, size, WIDTH):  # the wait for memory is most of the time, unless it is overlapped
+            prefetch(summary, (3 * tile + 6 + MEAN) * size + at)
+            prefetch(table, (2 * tile + 4) * size + at)
+            prefetch(table, (2 * tile + 5) * size + at)
         for i in range(len(images)):
             # Where no image that counts was seen, a value stays as it is.
             centre = value = values[i, tile]

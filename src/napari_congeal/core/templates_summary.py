@@ -10,7 +10,7 @@ import numpy as np
 
 from .jit import jit
 from .lanes import LANES, lanes, padded, vectors
-from .simd import aligned, if_less, spread
+from .simd import WIDTH, aligned, if_less, prefetch, spread
 
 COUNT, MEAN, SCATTER = range(3)
 VACANT = 1e15  # the mean of a component with no values: it sorts last, and its square fits float32
@@ -83,7 +83,10 @@ def _absorb(summary: np.ndarray, new: np.ndarray, weights: np.ndarray, start: in
     """
     parts, source, last = lanes(summary), lanes(new), summary.shape[2] - 1
     images = len(weights) > 0
+    size = 3 * (last + 1) * LANES
     for tile in range(start, stop):
+        for at in range((tile + 1) * size, (tile + 2) * size, WIDTH):
+            prefetch(summary, at)
         for i in range(len(weights) if images else last + 1):
             if images:
                 value = source[i, tile]
