@@ -15,7 +15,9 @@ import tempfile
 import time
 import warnings
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -73,15 +75,15 @@ def speed(_):
         names = [
             name for name in ("congeal", "ecc", "stackreg-first", "phase") if case.transform in TOOLS[name][1]
         ]
-        runs = defaultdict(list)
+        runs, layers = defaultdict(list), []
         for turn in range(5):  # in turns, so that a slow spell of the machine falls on all
             for name in names:
                 if not turn:
                     warm(name, case.transform)
                 if name != "stackreg-first" or not turn:
                     runs[name].append(run(name, case))
+            layers.append(1e3 * seconds(partial(six_layers, case.stack, case.transform), 1) / len(case.stack))
         got = {name: np.median(runs[name], 0) for name in names}
-        layers = 1e3 * seconds(lambda case=case: six_layers(case.stack, case.transform)) / len(case.stack)
         cells = [f"{error:.2g} / {float(f'{ms:.3g}'):g}" for error, ms in got.values()] + [""] * (
             4 - len(got)
         )
@@ -92,7 +94,7 @@ def speed(_):
             *cells,
             f"{ratios[0]:.1f}",
             f"{ratios[1]:.0f}",
-            f"{got['ecc'][1] / layers:.2f}",
+            f"{got['ecc'][1] / np.median(layers):.1f}",
         )
         plot = axes[number // 3]
         for colour, (name, (error, ms)) in enumerate(got.items()):
@@ -210,13 +212,21 @@ def scaling(_):
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder, "stack.npy"), np.tile(stack, (4, 1, 1)))
         load = f"import numpy as np; s = np.load({str(path)!r})"
-        again = (
-            f"{load}; nc.align(s).aligned; t = time.perf_counter(); [nc.align(s).aligned for _ in range(15)]"
-        )
-        yield (
-            "two threads against one (200 images)",
-            f"{fresh(again, NUMBA_NUM_THREADS='1') / fresh(again, NUMBA_NUM_THREADS='2'):.2f} times as fast",
-        )
+        for title, job, repeats in (
+            ("200 images", "nc.align(s).aligned", 8),
+            ("20 images", "nc.align(s[:20]).aligned", 30),
+            ("20 images, B-spline", "nc.align(s[:20], 'bspline').aligned", 3),
+        ):
+            again = f"{load}; {job}; t = time.perf_counter(); [{job}.shape for _ in range({repeats})]"
+            one, two = np.median([[fresh(again, NUMBA_NUM_THREADS=n) for n in "12"] for _ in range(3)], 0)
+            yield f"two threads against one, {title}", f"{one / two:.2f} times as fast"
+        block = np.ones((2, 2**25), "f4")
+        with ThreadPoolExecutor(2) as pool:
+            one, two = (
+                seconds(lambda each=each: list(each(np.negative, block, block)), 9)
+                for each in (map, pool.map)
+            )
+        yield "the same for numpy's `negative` on 256 MiB", f"{one / two:.2f} times as fast"
         yield "`import napari_congeal`", f"{fresh('0'):.2f} s"
         first = f"{load}[:20]; nc.align(s).aligned"
         yield "import and first result, after installing", f"{fresh(first, NUMBA_CACHE_DIR=folder):.1f} s"

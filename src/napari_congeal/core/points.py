@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from .jit import jit
-from .parallel import drain
+from .parallel import THREADS, drain
 from .settings import Settings, Stages
 
 REACH = 4.0  # of the kernel, in σ
@@ -213,7 +213,9 @@ def _commonest_shift(points: np.ndarray, onto: np.ndarray) -> np.ndarray:
     votes = max(1, min(len(inner), len(onto)) // 3)
     # Most points have a pair there, so the pairs of a few are enough to look at.
     tried = shifts.reshape(len(inner), -1)[:: len(inner) // 24 + 1].reshape(-1, points.shape[1])
-    distances, nearest = KDTree(shifts, balanced_tree=False).query(tried, range(1, votes + 1))
+    distances, nearest = KDTree(shifts, balanced_tree=False).query(
+        tried, range(1, votes + 1), workers=THREADS
+    )
     return shifts[nearest[distances[:, -1].argmin()]].mean(0)
 
 

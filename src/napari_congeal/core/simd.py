@@ -214,6 +214,12 @@ def every(_: Any, vector: Any, start: Any, step: Any) -> Any:
     return _shuffled(lambda lanes, start, step: range(start, lanes, step), vector, start, step)
 
 
+@intrinsic
+def delayed(_: Any, vector: Any) -> Any:
+    """`vector[[0, 0, 1, 2, ...]]`."""
+    return _shuffled(lambda lanes: [0, *range(lanes - 1)], vector)
+
+
 @literal
 def repeat(_: Any, vector: Any, times: Any) -> Any:
     """`np.repeat(vector, times)`."""

@@ -5,12 +5,14 @@ products and one resampling, and its gradient their transposes: no Jacobian is f
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
 from napari_congeal.core.grid import Grid
-from napari_congeal.core.jit import jit
+from napari_congeal.core.jit import inlined, jit
 from napari_congeal.core.resample import Sampler
+from napari_congeal.core.simd import WIDTH, delayed, if_less, load_some, ramp, spread, store_some, total
 from napari_congeal.core.spline import separable
 from napari_congeal.model.frame import Frame
 
@@ -87,20 +89,26 @@ class Mismatch:
         return points.astype(np.float32).reshape(*points.shape[:2], *self.knots.shape)
 
 
-@jit
-def _slope(values: np.ndarray, at: int, z: tuple, y: tuple, x: tuple) -> tuple[float, float, float]:
-    """Central differences in a flat array. Each axis gives its two neighbours' offsets and 1 / their gap."""
+@inlined
+def _slope(values: np.ndarray, at: int, count: int, z: tuple, y: tuple, x: tuple) -> tuple[Any, Any, Any]:
+    """Central differences of a vector in a flat array, with `count` values left in its row.
+
+    z and y give their two neighbours' offsets, and x which lanes have each. All end in 1 / their gap.
+    """
+    here = load_some(values, at, count, 0)
+    before = if_less(0, x[0], load_some(values, at - 1, count, 0) if at else delayed(here), here)
+    after = if_less(0, x[1], load_some(values, at + 1, count - 1, 0), here)
     return (
-        (values[np.uint64(at + z[1])] - values[np.uint64(at + z[0])]) * z[2],
-        (values[np.uint64(at + y[1])] - values[np.uint64(at + y[0])]) * y[2],
-        (values[np.uint64(at + x[1])] - values[np.uint64(at + x[0])]) * x[2],
+        (load_some(values, at + z[1], count, 0) - load_some(values, at + z[0], count, 0)) * z[2],
+        (load_some(values, at + y[1], count, 0) - load_some(values, at + y[0], count, 0)) * y[2],
+        (after - before) * x[2],
     )
 
 
-@jit
-def _neighbours(index: int, size: int, stride: int, step: float) -> tuple[int, int, np.float32]:
+@inlined
+def _neighbours(index: int, size: int, stride: int, step: float) -> tuple[int, int, float]:
     before, after = int(index > 0), int(index < size - 1)
-    return -stride * before, stride * after, np.float32(1 / (step * max(before + after, 1)))
+    return -stride * before, stride * after, 1 / (step * max(before + after, 1))
 
 
 @jit
@@ -114,36 +122,40 @@ def _weigh(
     `sums` gets each image's squared error and area.
     """
     channels, depth, height, width = images.shape[1:]
-    size, zero, one = depth * height * width, np.float32(0), np.float32(1)
+    size, zero = depth * height * width, spread(0, WIDTH)
     for i in range(len(images)):
-        image, texture, points, out = images[i].ravel(), textures[i], bent[i].ravel(), force[i].ravel()
-        last = len(out) - size
+        image, texture, points, out = images[i], textures[i], bent[i], force[i]
+        last = out.size - size
         for row in range(depth * height):
             z = _neighbours(row // height, depth, height * width, step[0])
             y = _neighbours(row % height, height, width, step[1])
             error = covered = zero
-            for column in range(width):
-                at, x = row * width + column, _neighbours(column, width, 1, step[2])
-                a0, a1, a2 = _slope(points, at, z, y, x) if depth > 1 else (one, zero, zero)
-                b0, b1, b2 = _slope(points, size + at, z, y, x)
-                c0, c1, c2 = _slope(points, 2 * size + at, z, y, x)
+            for column in range(0, width, WIDTH):
+                at, count, before = row * width + column, width - column, min(ramp() + column, 1)
+                after = min(count - 1 - ramp(), 1)
+                x = before, after, 1 / (step[2] * max(before + after, 1))
+                a0, a1, a2 = _slope(points, at, count, z, y, x) if depth > 1 else (zero + 1, zero, zero)
+                b0, b1, b2 = _slope(points, size + at, count, z, y, x)
+                c0, c1, c2 = _slope(points, 2 * size + at, count, z, y, x)
                 volume = a0 * (b1 * c2 - b2 * c1) + a1 * (b2 * c0 - b0 * c2) + a2 * (b0 * c1 - b1 * c0)
                 area, p, q, r = abs(volume), zero, zero, zero
                 for c in range(channels):
-                    k = np.uint64(c * size + at)
-                    residual, image[k] = image[k] - texture[k], zero
-                    if not np.isnan(residual):
-                        pull = residual * weights[c]
-                        image[k], error, covered = pull * area, error + pull * area * residual, covered + area
-                        pull = pull if volume > 0 else -pull
-                        dz, dy, dx = _slope(texture, c * size + at, z, y, x)
-                        p, q, r = p + pull * dz, q + pull * dy, r + pull * dx
+                    k = c * size + at
+                    residual = load_some(image, k, count, np.nan) - load_some(texture, k, count, 0)
+                    covered += if_less(abs(residual), np.inf, area, 0)
+                    residual = if_less(abs(residual), np.inf, residual, 0)
+                    pull = residual * weights[c]
+                    store_some(image, k, pull * area, count)
+                    error, pull = error + pull * area * residual, if_less(0, volume, pull, 0 - pull)
+                    dz, dy, dx = _slope(texture, k, count, z, y, x)
+                    p, q, r = p + pull * dz, q + pull * dy, r + pull * dx
                 # The gradient after bending is ∇g (∂bent/∂y)⁻¹: Cramer's rule, whose denominator is the area.
                 if depth > 1:
-                    out[at] = p * (b1 * c2 - b2 * c1) + q * (b2 * c0 - b0 * c2) + r * (b0 * c1 - b1 * c0)
-                out[last - size + at] = (
-                    a0 * (q * c2 - r * c1) + a1 * (r * c0 - p * c2) + a2 * (p * c1 - q * c0)
-                )
-                out[last + at] = a0 * (b1 * r - b2 * q) + a1 * (b2 * p - b0 * r) + a2 * (b0 * q - b1 * p)
-            sums[i, 0] += error
-            sums[i, 1] += covered
+                    deep = p * (b1 * c2 - b2 * c1) + q * (b2 * c0 - b0 * c2) + r * (b0 * c1 - b1 * c0)
+                    store_some(out, at, deep, count)
+                down = a0 * (q * c2 - r * c1) + a1 * (r * c0 - p * c2) + a2 * (p * c1 - q * c0)
+                across = a0 * (b1 * r - b2 * q) + a1 * (b2 * p - b0 * r) + a2 * (b0 * q - b1 * p)
+                store_some(out, last - size + at, down, count)
+                store_some(out, last + at, across, count)
+            sums[i, 0] += total(error)
+            sums[i, 1] += total(covered)
