@@ -7,7 +7,7 @@ import numpy as np
 
 from .families import Step
 from .grid import Grid
-from .knots import solve_banded, system
+from .knots import system
 from .lanes import padded
 from .spline import Spline, bases, separable
 from .warps import Warps
@@ -112,44 +112,16 @@ class Bending:
     def step(self, warps: Warps, tensor: np.ndarray, force: np.ndarray, tiles: Grid) -> Step:
         assert warps.spline
         equations, count = system(self.knots, tuple(self.spacing)), len(warps)
-        axes, order, energy, weights = (
-            equations.axes,
-            equations.order,
-            equations.energy,
-            bases(self.knots, tiles),
-        )
-        given, area = (
-            axes - 3,
-            math.prod(tiles.shape),
-        )  # axes counted from the last, and tiles without padding
-        tensor = (
-            tensor[:, given[:, None], given, :area].astype(float).reshape(count, len(axes), -1, *tiles.shape)
-        )
-        pulls = separable(
-            force[:, given, :area].astype(float).reshape(count, -1, *tiles.shape), [w.T for w in weights]
-        )
-        now, cell = warps.spline.coefficients[:, axes].reshape(count, -1)[:, order], min(self.knots.step[1:])
-
-        # Random probes give traces. Each image has its own, so that their errors average out.
-        probes = np.random.default_rng(0).choice([-1.0, 1.0], (count, 4, len(order)))
-        downhill = pulls.reshape(count, -1)[:, order] - self.stiffness * now @ energy
-        solved, damping = np.empty((count, 5, len(order))), np.empty(count)
-        solved[:, 0], solved[:, 1:] = downhill, probes
-        for i in range(count):
-            band = equations.band(tensor[i], tiles, self.stiffness)
-            damping[i] = 1 / cell**2 + 1e-11 * band[:, 0].max()
-            band[:, 0] += damping[i]
-            solve_banded(band, solved[i])
-        # How many parameters the prior decides, and so how many the data do.
-        prior = self.stiffness * (probes.reshape(-1, len(order)) @ energy).reshape(probes.shape)
-        decided = len(order) - ((prior + damping[:, None, None] * probes) * solved[:, 1:]).sum(2).mean(1)
-        after = now + solved[:, 0]
-        evidence = np.column_stack([decided - len(axes), (after @ energy * after).sum(1)])
+        axes, weights, cell = equations.axes, bases(self.knots, tiles), min(self.knots.step[1:])
+        # The tiles' axes are counted from the last, and their padding is cut off.
+        given, area, shape = axes - 3, math.prod(tiles.shape), (count, len(axes), -1, *tiles.shape)
+        tensor = tensor[:, given[:, None], given, :area].astype(float).reshape(shape)
+        pulls = separable(force[:, given, :area].astype(float).reshape(shape), [w.T for w in weights])
+        now, change = warps.spline.coefficients[:, axes], np.zeros_like(warps.spline.coefficients)
+        change[:, axes], decided, bending = equations.solve(tensor, pulls, now, tiles, self.stiffness, cell)
+        evidence = np.column_stack([decided - len(axes), bending])
         # That count over the total information is the variance of a shift, where there is information.
         error = np.sqrt(len(axes) * np.maximum(decided, 1) / (np.einsum("kaazyx->k", tensor) + 1e-9))
-
-        change = np.zeros_like(warps.spline.coefficients)
-        change[:, axes] = solved[:, 0, equations.numbers]
         change /= np.maximum(1, np.linalg.norm(change, axis=1, keepdims=True) / (cell / 4))
         spline = _unfolded(warps.spline.coefficients, Spline(warps.spline.coefficients + change, self.knots))
         moves = (spline.coefficients - warps.spline.coefficients)[:, -force.shape[1] :].astype(np.float32)

@@ -1,7 +1,7 @@
 """The normal equations of a B-spline's control points: their order, their bending energy and their band."""
 
 import ctypes
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import product
 from typing import Any
 
@@ -31,13 +31,17 @@ def _assemble(
         band[places[n]] += sums[taken[n]]
 
 
-def solve_banded(band: np.ndarray, right: np.ndarray) -> None:
-    """`right[:] = solveh_banded(band.T, right.T, lower=True).T`, which would keep other threads waiting."""
+@cache
+def _dpbsv() -> Any:
     address = get_cython_function_address("scipy.linalg.cython_lapack", "dpbsv")
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 9)(address)
+
+
+def _solve_banded(band: np.ndarray, right: np.ndarray) -> None:
+    """`right[:] = solveh_banded(band.T, right.T, lower=True).T`, which would hold the GIL."""
     (size, width), failed = band.shape, ctypes.c_int()
     n, kd, nrhs, ldab = (ctypes.byref(ctypes.c_int(each)) for each in (size, width - 1, len(right), width))
-    dpbsv = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 9)(address)
-    dpbsv(b"L", n, kd, nrhs, band.ctypes, ldab, right.ctypes, n, ctypes.byref(failed))
+    _dpbsv()(b"L", n, kd, nrhs, band.ctypes, ldab, right.ctypes, n, ctypes.byref(failed))
     if failed.value:
         raise np.linalg.LinAlgError("The B-spline's equations are not positive definite.")
 
@@ -88,12 +92,39 @@ class System:
         band[columns, rows - columns] = self.energy[rows, columns]
         return taken, columns * band.shape[1] + rows - columns, band
 
-    def band(self, tensor: np.ndarray, tiles: Grid, stiffness: float) -> np.ndarray:
-        """The lower band of the Hessian, for one image's tensors (axes, axes, *tiles.shape)."""
-        taken, places, energy = self._band
-        band, sums = np.empty_like(energy), separable(tensor, _pairs(self.knots, tiles))
-        _assemble(energy.ravel(), stiffness, sums.ravel(), taken, places, band.ravel())
-        return band
+    @cached_property
+    def _probes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Random signs for traces, and R times them. Images take turns, so that errors average out."""
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.order), 16 * 4))
+        return signs.T.reshape(16, 4, -1), (self.energy @ signs).T.reshape(16, 4, -1)
+
+    def solve(
+        self,
+        tensors: np.ndarray,
+        pulls: np.ndarray,
+        now: np.ndarray,
+        tiles: Grid,
+        stiffness: float,
+        cell: float,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each image's change of coefficients, how many of them the data decide, and its new bending.
+
+        `tensors` is (B, axes, axes, *tiles.shape). `pulls` and `now` are (B, axes, *knots.shape).
+        """
+        (taken, places, energy), (signs, bent) = self._band, self._probes
+        now, pulls = (each.reshape(len(now), -1)[:, self.order] for each in (now, pulls))
+        change, decided = pulls - stiffness * (self.energy @ now.T).T, np.empty(len(now))
+        band, right = np.empty_like(energy), np.empty((5, len(self.order)))
+        for i, tensor in enumerate(tensors):
+            sums, probes = separable(tensor, _pairs(self.knots, tiles)), signs[i % len(signs)]
+            _assemble(energy.ravel(), stiffness, sums.ravel(), taken, places, band.ravel())
+            band[:, 0] += (damping := 1 / cell**2 + 1e-11 * band[:, 0].max())
+            right[0], right[1:] = change[i], probes
+            _solve_banded(band, right)
+            prior = np.vdot(stiffness * bent[i % len(signs)] + damping * probes, right[1:]) / len(probes)
+            change[i], decided[i] = right[0], len(self.order) - prior
+        after = (now + change).T
+        return change[:, self.numbers], decided, (after * (self.energy @ after)).sum(0)
 
 
 system = lru_cache(4)(System)
