@@ -1,9 +1,11 @@
 """Filters, resampling and warps against scipy."""
 
+import numba
 import numpy as np
 import pytest
 from scipy import ndimage as ndi
 
+from napari_congeal.core import simd
 from napari_congeal.core.filters import BINOMIAL, correlate, halve
 from napari_congeal.core.gaps import fill
 from napari_congeal.core.grid import Grid
@@ -71,3 +73,41 @@ def test_area_change_is_the_determinant_of_the_coordinates():
     (yy, yx), (xy, xx) = (np.gradient(warps.coordinates(grid)[0, axis, 0]) for axis in (1, 2))
     expected = (yy * xx - yx * xy)[1:-1, 1:-1]
     np.testing.assert_allclose(warps.area_change(grid)[0, 0, 1:-1, 1:-1], expected, atol=0.01)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_sample_is_missing_only_where_its_nearest_pixel_is(seed):
+    rng = np.random.default_rng(seed)
+    shape = (rng.choice([1, 1, 6]), *rng.choice([5, 16, 37], 2))
+    block = np.where(rng.random((2, 2, *shape)) < 0.03, rng.choice([np.nan, np.inf]), 7).astype("f4")
+    warps, grid = random_warps(rng, shape, strain=rng.choice([0, 0.03, 0.5])), Grid(shape)
+    for order in (1, 3):
+        for image, result, where in zip(
+            block, warps.pull(block, grid, order), warps.coordinates(grid), strict=True
+        ):
+            nearest = [
+                ndi.map_coordinates(np.isfinite(each), where, order=0, mode="grid-constant") for each in image
+            ]
+            np.testing.assert_allclose(result, np.where(nearest, 7, np.nan), rtol=1e-5)
+
+
+def test_a_gap_is_filled_from_the_outside_in_and_no_further_than_asked():
+    line = np.array([[[1, np.nan, np.nan, np.inf, np.nan, np.nan, 5]], [[np.nan] * 7]], "f4")[:, None]
+    np.testing.assert_array_equal(fill(line)[:, 0, 0], [[1, 1, 1, 3, 5, 5, 5], [0] * 7])
+    np.testing.assert_array_equal(fill(line, 1)[0, 0, 0], [1, 1, 0, 0, 0, 5, 5])
+
+
+def test_vectors_compute_as_numpy_does_and_stop_at_the_end_of_an_array():
+    @numba.njit
+    def kernel(values, out):
+        for at in range(0, len(values), simd.WIDTH):
+            vector = simd.load_some(values, at, len(values) - at, 1)
+            simd.store_some(out, at, max(simd.log(vector), -50) / 2, len(values) - at)
+
+    values, out = np.geomspace(1e-30, 1e30, 203, dtype="f4"), np.zeros(220, "f4")
+    kernel(values, out)
+    np.testing.assert_allclose(
+        out, np.pad(np.maximum(np.log(values), -50) / 2, (0, 17)), rtol=1e-6, atol=1e-6
+    )
+    with pytest.raises(TypeError, match="cannot lie"):
+        kernel(values[::2], out)

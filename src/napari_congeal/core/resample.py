@@ -24,7 +24,7 @@ from .simd import (
     repeat,
     spread,
     store_some,
-)  # fmt: skip
+)
 
 _PAD = 2
 # The inverse of the cubic B-spline's [1, 4, 1] / 6, cut where it falls under float32's precision.
@@ -55,12 +55,12 @@ def _inside(position: Any, size: int, margin: float) -> tuple[Any, Any]:
 
 @inlined
 def _shared(position: Any) -> tuple[int, int, Any]:
-    """The first tap that any lane needs, how many they need in all, and each one's position among them."""
-    first = floor(
-        min(
-            max(min(repeat(every(position, 15, 16), 16), repeat(every(position, 0, 16), 16)), -(2**24)), 2**24
-        )
-    )
+    """The first tap that any lane needs, how many they need in all, and each one's position among them.
+
+    Six stands for any more than five.
+    """
+    ends = min(repeat(every(position, 15, WIDTH), WIDTH), repeat(every(position, 0, WIDTH), WIDTH))
+    first = floor(min(max(ends, -(2**24)), 2**24))  # which is an integer, whatever the position
     t = position - first
     return int(head(first)) + _PAD - 1, 6 if any_less(1, abs(t - 1)) else 4 + any_less(1, t), t
 
@@ -124,10 +124,8 @@ def _sample(
                 if len(field):
                     y += load_some(field, (last - 1) * size + at, count, np.nan)
                     x += load_some(field, last * size + at, count, np.nan)
-                (down, outside), (across, aside) = (
-                    _inside(y, height, margins[1]),
-                    _inside(x, width, margins[2]),
-                )
+                down, outside = _inside(y, height, margins[1])
+                across, aside = _inside(x, width, margins[2])
                 # Lanes that have no value follow the others, so that the ends of rows are no slower.
                 top, tall, ty = _shared(down + (y - y))
                 left, wide, tx = _shared((across if endless else x) - ramp())
@@ -141,8 +139,8 @@ def _sample(
                 value = zero if endless else outside + aside
                 first = base + front * area + top * width + left
                 end = first + (thick - 1) * area + (tall - 1) * width + wide + WIDTH
-                # Taps of no weight may lie in the next row.
                 near = len(gaps) > 0
+                # Taps of no weight may lie in the next row.
                 if thick < 6 and tall < 6 and wide < 6 and base <= first and end <= base + depth * area:
                     near = near and (deep or _any_gap(gaps, first, width))
                     downs, acrosses = _weights(ty, cubic), _weights(tx, cubic)
@@ -153,10 +151,8 @@ def _sample(
                         value += part * _weights(tz, cubic)[n]
                 elif any_less(value, 1):
                     lines = floor(z) * height + floor(down)
-                    downs, acrosses = (
-                        _weights(down - floor(down), cubic),
-                        _weights(across - floor(across), cubic),
-                    )
+                    downs = _weights(down - floor(down), cubic)
+                    acrosses = _weights(across - floor(across), cubic)
                     for n in range(4 if deep else 1):
                         part = _scattered(
                             source, corner + n * area, width, lines, downs, floor(across), acrosses
@@ -209,11 +205,7 @@ class Sampler:
         The field may leave out z. Samples outside the image, or nearest to one of its gaps, are NaN.
         """
         out = np.empty((*self.coefficients.shape[:2], *shape), np.float32)
-        moves = (
-            _NOTHING
-            if field is None
-            else np.ascontiguousarray(field, np.float32).reshape(len(out), -1, *shape)
-        )
+        moves = _NOTHING if field is None else np.ascontiguousarray(field, np.float32)
         _sample(
             self.coefficients, self.gaps, np.ascontiguousarray(matrices, float), moves, self.margins,
             self.endless, self.cubic, out,

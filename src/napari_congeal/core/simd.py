@@ -72,6 +72,8 @@ def widened(context: Any, to: Any, value: Any, kind: Any, lanes: int) -> Any:
 
 
 def _address(context: Any, to: Any, kind: Any, args: Any, lanes: int) -> Any:
+    if kind.layout != "C" or kind.dtype.bitwidth != 32:
+        raise TypeError(f"Vectors cannot lie in an {kind}.")
     first = to.gep(context.make_array(kind)(context, to, args[0]).data, [args[1]])
     return to.bitcast(first, ir.VectorType(context.get_data_type(kind.dtype), lanes).as_pointer())
 
@@ -117,10 +119,8 @@ def load_some(_: Any, array: Any, index: Any, count: Any, fill: Any) -> Any:
             with whole:
                 to.store(to.load(address, align=4), out)
             with part:
-                mask = _first(to, args[2], WIDTH)
-                to.store(
-                    _call(to, f"masked.load.v{WIDTH}f32.p0", rest.type, address, _INT(4), mask, rest), out
-                )
+                masked = address, _INT(4), _first(to, args[2], WIDTH), rest
+                to.store(_call(to, f"masked.load.v{WIDTH}f32.p0", rest.type, *masked), out)
         return to.load(out)
 
     return Vector(WIDTH)(array, types.intp, types.intp, types.float32), emit
@@ -138,19 +138,17 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
 
 @intrinsic
 def store_some(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
-    """As `store`, but of `count` lanes at most. The array may be float64."""
+    """As `store`, but of `count` lanes at most."""
 
     def emit(context: Any, to: Any, _: Any, args: Any) -> None:
-        lanes, bits, values = vector.lanes, array.dtype.bitwidth, args[2]
+        lanes, values = vector.lanes, args[2]
         address = _address(context, to, array, args, lanes)
-        if bits == 64:
-            values = to.fpext(values, ir.VectorType(ir.DoubleType(), lanes))
         with to.if_else(to.icmp_signed(">=", args[3], args[3].type(lanes)), likely=True) as (whole, part):
             with whole:
                 to.store(values, address, align=4)
             with part:
                 mask = _first(to, args[3], lanes)
-                _call(to, f"masked.store.v{lanes}f{bits}.p0", ir.VoidType(), values, address, _INT(4), mask)
+                _call(to, f"masked.store.v{lanes}f32.p0", ir.VoidType(), values, address, _INT(4), mask)
 
     return types.void(array, types.intp, vector, types.intp), emit
 
