@@ -1,6 +1,7 @@
 """The faults of real recordings, with default settings, on scenes whose motion is known."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,10 @@ from yardstick.scores import spread, strays
 from yardstick.tools import mapper_of
 
 import napari_congeal as nc
+from napari_congeal.core.grid import Grid
+from napari_congeal.core.groups import Features, join_groups
+from napari_congeal.core.locate import features
+from napari_congeal.core.warps import Warps
 
 FAMILIES = ["translation", "rigid", "similarity", "affine", "bspline"]
 
@@ -239,3 +244,101 @@ def test_a_few_planes_do_not_move_in_depth():
     result = align(np.stack([case.stack, case.stack[:, ::1] ** 2], 1), axes="TZYX")
     np.testing.assert_allclose(result.transforms.matrices[:, 0], np.tile([1, 0, 0, 0], (8, 1)), atol=1e-9)
     assert not result.flagged.any()
+
+
+def spots(rng, places, size, peak=200):
+    """Photon counts of beads at (K, n, 2) `places`."""
+    y, x = (np.exp(-((np.arange(size) - places[..., a, None]) ** 2) / 4.5) for a in (0, 1))
+    return rng.poisson(10 + peak * np.einsum("kny,knx->kyx", y, x)).astype("f4")
+
+
+def assert_follows(result, path, atol):
+    np.testing.assert_allclose(shifts(result), path - path.mean(0), atol=atol)
+    assert not result.flagged.any()
+
+
+@pytest.mark.parametrize("place", [(9, 50), (64, 64), (118, 116)])
+@pytest.mark.parametrize("seed", range(3))
+def test_one_bead_anywhere_is_followed_without_a_flag(place, seed):
+    rng = np.random.default_rng(seed)
+    path = rng.uniform(-2, 2, (20, 2))
+    assert_follows(align(spots(rng, (place - path)[:, None], 128), "translation"), path, 0.2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_caption_with_a_counter_is_ignored(seed):
+    rng = np.random.default_rng(seed)
+    path = rng.uniform(-2, 2, (20, 2))
+    stack = spots(rng, rng.uniform(28, 100, (8, 2)) - path[:, None], 128)
+    letters = np.tile(rng.random((1, 5, 32)) < 0.5, (20, 1, 1))
+    letters[:, :, 12:18] = rng.random((20, 5, 6)) < 0.5
+    stack[:, 5:15, 4:68][letters.repeat(2, 1).repeat(2, 2)] = stack[:, 116:120, 80:120] = 400
+    assert_follows(align(stack, "translation"), path, 0.15)
+
+
+def test_two_groups_that_share_one_bead_are_united():
+    rng = np.random.default_rng(0)
+    path, pixels = rng.uniform(-2, 2, (20, 2)), Grid((1, 96, 96))
+    beads = np.array([[30, 28], [50, 62], [70, 35], [22, 70], [64, 74]])
+    stack = spots(rng, beads - path[:, None], 96)
+    stack[9:11] += spots(rng, beads + (beads[1] - beads[0]) - path[9:11, None], 96)
+    wrong = Warps.identity(20)
+    wrong.matrices[:, 1:3, 3] = -path + (np.arange(20) >= 10)[:, None] * (beads[1] - beads[0])
+    seen = Features(features(stack[:, None, None], np.ones(1), even=False), pixels)
+    joined, groups = join_groups(seen, wrong, wrong)
+    assert np.ptp(joined.matrices[:, 1:3, 3] + path, axis=0).max() < 1
+    assert not groups.any()
+
+
+@pytest.mark.parametrize(("name", "wave"), [("coins", (0.2, -1.1)), ("cell", (0.9, 0))])
+@pytest.mark.parametrize("carried", [False, True])
+def test_a_ripple_steers_only_if_it_is_the_specimens(name, wave, carried):
+    case, rng = simulate(scene(name, 180), 16, 128, "translation", 0.15, 1, 1.2), np.random.default_rng(1)
+    phases = -case.landmarks[:, 0] @ wave if carried else rng.uniform(0, 7, 16)
+    ripple = np.sin(np.tensordot(wave, np.mgrid[:128, :128], 1) + phases[:, None, None])
+    result = align(case.stack + case.stack.std() * ripple)
+    assert error(case, result) < 0.06
+    assert not result.flagged.any()
+
+
+@pytest.mark.parametrize("name", ["cell", "retina"])
+def test_debris_is_not_followed_or_taken_for_the_cameras_pattern(name):
+    case = faulty(name, "bleaching+fixed-pattern+debris", 13)
+    case.stack[9] = 100
+    case = replace(case, spoiled=(9,))
+    result = align(case.stack, "translation")
+    assert error(case, result) < 0.3
+    assert tuple(np.flatnonzero(result.flagged)) == case.spoiled
+
+
+def test_images_that_went_astray_get_a_second_try():
+    rng = np.random.default_rng(3)
+    angles, whole = rng.uniform(-30, 30, 20), scene("cell", 0)[230:430, 175:375]
+    stack = np.array([ndi.rotate(whole, angle, reshape=False)[36:-36, 36:-36] for angle in angles])
+    result = align(stack + rng.normal(0, 0.15 * stack.std(), stack.shape))
+    found = np.degrees(np.arctan2(*result.transforms.matrices[:, 0, 1::-1].T))
+    assert np.ptp(found - angles) < 0.3
+    assert not result.flagged.any()
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_changing_recording_is_flagged_only_where_it_breaks(split):
+    volume = ndi.gaussian_filter(np.random.default_rng(7).normal(size=(30, 128, 128)), (2, 2, 2))
+    if split:
+        volume[19:] = volume[19:, ::-1]
+    apart = align(volume).quality.reason == "not aligned with the largest group"
+    assert np.flatnonzero(apart).tolist() == list(range(19, 30)) * split
+
+
+def test_photon_noise_that_hides_the_scene_is_flagged():
+    case = faulty("text", "vignetting+photon-noise", 5)
+    result = align(case.stack)
+    assert result.flagged[errors(case, result) > 1].all()
+
+
+def test_an_image_that_is_half_overexposed_is_right_or_flagged():
+    case = simulate(scene("cell", 180), 16, 128, "translation", 0.15, 2, 2)
+    case.stack[3, :64] += 10 * case.stack.std()
+    result = align(case.stack)
+    assert not np.delete(result.flagged, 3).any()
+    assert result.flagged[3] or errors(case, result)[3] < 0.5

@@ -15,6 +15,7 @@ from .jit import jit
 from .parallel import Steps, run
 from .pattern import Spectrum, middle, roughness
 from .pyramid import Reader, reduce
+from .ripple import Ripple
 from .stack import Block, Stack
 
 _SLOPE = np.array([-1, 0, 1]) / 2
@@ -33,6 +34,7 @@ class Camera:
     reader: Reader
     spectra: dict[tuple[int, int], Spectrum]  # of the fixed pattern, for each (channel, plane) that has one
     frame: np.ndarray | None  # (Z, Y, X): True where something stays put while the scene seems to move
+    ripple: Ripple | None  # a wave that may be the scanner's, or the specimen's
 
     @property
     def pattern(self) -> np.ndarray | None:
@@ -121,10 +123,14 @@ def _frame(images: np.ndarray, noise: float) -> np.ndarray | None:
         return None
     square = np.ones((1, 3, 3), bool)
     edges = ndimage.binary_propagation(edges, square, (strength > 1) & (motion < min(usual / 3, 1)))
+    # The digits of a counter change, but adjoin the rest of their caption and are nearly as strong.
+    edges = ndimage.binary_dilation(edges, square, 12, strength > max(4, np.median(strength[edges]) / 4))
     edges = ndimage.binary_dilation(edges, square)
-    regions, number = ndimage.label(~edges)
-    alive = np.array(ndimage.mean(changing > 2 * floor, regions, np.arange(1, number + 1)))
-    return np.append(True, alive < 0.3 * alive.max(initial=0))[regions]
+    regions = ndimage.label(~edges)[0]
+    lively = np.bincount(regions.ravel(), (~edges & (changing > 2 * floor)).ravel())
+    share = lively / np.maximum(np.bincount(regions.ravel()), 1)
+    # Each region is held against the one where most goes on: a sliver may be busy all over.
+    return edges | (share < 0.3 * share[lively.argmax()])[regions]
 
 
 class _Glimpse(NamedTuple):
@@ -280,4 +286,5 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
         Reader(pattern, padding),
         spectra,
         frame,
+        Ripple.of(np.tensordot(weights, parts[-1].crops[0], 1)[0]),
     )

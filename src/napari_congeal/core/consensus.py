@@ -9,7 +9,7 @@ import numpy as np
 from scipy import fft
 
 from .density import Density
-from .filters import correlate, gaussian, in_plane
+from .filters import correlate, gaussian, in_plane, mirrored
 from .gaps import fill, has_gaps
 from .grid import Grid
 from .jit import jit
@@ -72,15 +72,19 @@ def _patches(mean: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarra
     ranked = np.argsort(-cells.max(-1), axis=None, kind="stable")
     edges = np.array([0, *sorted({int(len(ranked) ** (n / 16)) for n in range(17)})])
     chosen = np.unravel_index(ranked[(edges[:-1] + edges[1:]) // 2], boxes)
-    shape, starts = tuple(min(_PATCH, size) for size in mean.shape[1:]), []
-    for box, within, size, length in zip(
-        chosen[1:], divmod(cells[chosen].argmax(-1), 3), mean.shape[1:], shape, strict=True
-    ):
-        starts.append(
-            np.minimum(np.maximum((3 * box + within) * 2 * cell + cell - length // 2, 0), size - length)
-        )
-    corners = zip(chosen[0].tolist(), *(each.tolist() for each in starts), strict=True)
-    return np.array([mean[z, y : y + shape[0], x : x + shape[1]] for z, y, x in corners]), np.diff(edges)
+    at = 3 * np.array(chosen[1:]) + divmod(cells[chosen].argmax(-1), 3)
+    inside = busy.reshape(len(busy), -1, cell, 3 * boxes[2], cell)[chosen[0], at[0], :, at[1]]
+    peaks = 2 * (cell * at + divmod(inside.reshape(len(inside), -1).argmax(1), cell))
+    sizes = np.array(mean.shape[1:])[:, None]
+    lengths = np.minimum(sizes, _PATCH)
+    starts = np.minimum(np.maximum(2 * cell * at + cell - lengths // 2, 0), sizes - lengths)
+    # A patch reaches past the rim if its window would else hide the very detail that it was picked for.
+    starts = np.minimum(np.maximum(starts, peaks - lengths * 3 // 4), peaks - lengths // 4) + _PATCH
+    rows, columns = (mirrored(size, _PATCH, 2 * _PATCH) for size in mean.shape[1:])
+    height, width = lengths.ravel().tolist()
+    corners = zip(chosen[0].tolist(), *starts.tolist(), strict=True)
+    patches = [mean[z, rows[y : y + height]].take(columns[x : x + width], 1) for z, y, x in corners]
+    return np.array(patches), np.diff(edges)
 
 
 class _Spectral(NamedTuple):

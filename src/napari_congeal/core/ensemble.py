@@ -77,6 +77,7 @@ class Ensemble:
     reports: dict[int, Report] = field(default_factory=dict)  # the last of each level
     sweeps: list[Sweep] = field(default_factory=list)
     groups: np.ndarray | None = None  # (K,): not 0 for images that agree only with a group of their own
+    stretches: np.ndarray | None = None  # the groups that still count if the specimen changes as it goes
 
     def __post_init__(self) -> None:
         self.variance = np.full(len(self.camera.use), 0.25**2)  # σ is annealed from wide

@@ -4,38 +4,82 @@ Each group then matches its own part of the consensus, so no single image looks 
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy import fft
 from scipy.sparse import csgraph
 
 from .grid import Grid
+from .ranks import median
 from .resample import Sampler
 from .warps import Warps
 
 
-def _placed(features: np.ndarray, warps: Warps, pixels: Grid) -> np.ndarray:
-    grid = warps.lattice(pixels, spare=0)
-    return np.nan_to_num(warps.sample(Sampler.of(features, order=1), grid, pixels), copy=False)
+class Features(NamedTuple):
+    """The band-passed images of the search over all shifts, and where their samples lie."""
+
+    images: np.ndarray
+    pixels: Grid
+
+    def placed(self, warps: Warps) -> np.ndarray:
+        grid = warps.lattice(self.pixels, spare=0)
+        return np.nan_to_num(warps.sample(Sampler.of(self.images, order=1), grid, self.pixels), copy=False)
 
 
-def find_groups(features: np.ndarray, warps: Warps, pixels: Grid, bar: float = 0.6) -> np.ndarray:
-    """A label for each image: 0 for the largest group, and for images too faint to tell."""
-    flat = _placed(features, warps, pixels).reshape(len(features), -1)
+def _from_largest(labels: np.ndarray, clear: np.ndarray) -> np.ndarray:
+    return np.where(clear & (labels != np.bincount(labels[clear], minlength=1).argmax()), labels + 1, 0)
+
+
+def _groups(features: Features, warps: Warps, strict: bool) -> np.ndarray:
+    """A label for each image: 0 for the largest group, and for images too faint to tell.
+
+    If `strict`, groups that half match count too, as a scene of like objects does when it is one object off.
+    """
+    flat, bar = features.placed(warps).reshape(len(warps), -1), 0.8 if strict else 0.6
     probes = np.unique(np.linspace(0, len(flat) - 1, 48).astype(int))
     squares, seen = flat**2, (flat != 0).astype(np.float32)
     shared = seen @ seen[probes].T
     alike = flat @ flat[probes].T / np.sqrt((squares @ seen[probes].T) * (seen @ squares[probes].T) + 1e-9)
-    alike *= shared > 0.1 * features[0].size
-    alike[probes, np.arange(len(probes))] = 0
-    best = alike.max(1)
+    met = shared > 0.1 * features.images[0].size
+    met[probes, np.arange(len(probes))] = False
+    alike *= met
     clear = (alike * np.sqrt(shared)).max(1) > 20
+    met &= np.outer(clear, clear[probes])
     # Noise lowers all of an image's correlations alike, so each is judged against the best of its two images.
-    joined = (alike > bar * np.sqrt(np.outer(best, best[probes]))) & np.outer(clear, clear[probes])
-    _, labels = csgraph.connected_components(joined.T @ joined)
-    labels = labels[joined.argmax(1)]
-    clear &= joined.any(1)
-    return np.where(clear & (labels != np.bincount(labels[clear], minlength=1).argmax()), labels + 1, 0)
+    best = np.maximum(alike.max(1), 1e-6)
+    alike /= np.sqrt(np.outer(best, best[probes]))
+    joined = met & (alike > bar)
+    _, labels = csgraph.connected_components(joined.T @ joined | joined[probes])
+    labels = _from_largest(labels[joined.argmax(1)], joined.any(1))
+    if strict and met.any() and not labels.any() and np.mean(shared > 0.1 * features.images[0].size) > 0.95:
+        # A few images that match both can hold two groups together. The leading eigenvector cuts them apart.
+        # It would cut a long drift in two as well, so nearly all images have to overlap.
+        usual = alike[met].mean()
+        contrast = met * (alike - usual)
+        side = contrast @ np.linalg.eigh(contrast[probes])[1][:, -1] > 0
+        across = met & (side[:, None] != side[probes])
+        if (
+            across.any()
+            and (met & ~across).any()
+            and alike[across].mean() < bar * alike[met & ~across].mean()
+        ):
+            return _from_largest(side.astype(int), clear)
+    return labels
+
+
+def stretches(features: Features, warps: Warps) -> np.ndarray:
+    """Labels that change only where two neighbours share far less than the pairs before and after them."""
+    flat = features.placed(warps).reshape(len(warps), -1)
+    squares, seen = flat**2, flat != 0
+    both, one, other = (
+        np.einsum("ij,ij->i", a[1:], b[:-1]) for a, b in ((flat, flat), (squares, seen), (seen, squares))
+    )
+    links = both / np.sqrt(one * other + 1e-9)
+    around = np.pad(links, 1, "reflect")
+    around = np.minimum(around[2:], around[:-2])
+    broken = around - links > np.maximum(0.6 * around, 12 * median(np.abs(np.diff(links))))
+    return _from_largest(np.append(0, broken.cumsum()), np.ones(len(warps), bool))
 
 
 def _best_overlay(main: np.ndarray, group: np.ndarray, least: float) -> np.ndarray:
@@ -53,24 +97,26 @@ def _best_overlay(main: np.ndarray, group: np.ndarray, least: float) -> np.ndarr
     return shift * np.isin(range(3), Grid(main.shape[1:]).free) * (alike.max() > max(0.65, alike[0, 0, 0]))
 
 
-def join_groups(features: np.ndarray, warps: Warps, pixels: Grid) -> tuple[Warps, np.ndarray]:
-    """Shift each group onto the largest, where a shift unites them. Also returns the groups that are left."""
-    strict = 0.8  # a scene of like objects still half matches when it is one object off
-    labels = find_groups(features, warps, pixels, strict)
+def join_groups(features: Features, warps: Warps, first: Warps) -> tuple[Warps, np.ndarray]:
+    """Shift each group onto the largest, where a shift unites them. Also returns the groups that are left.
+
+    The fit may have turned one group to suit the other, so the warps that it had at `first` are tried too.
+    """
+    labels, least = _groups(features, warps, True), 0.12 * math.prod(features.pixels.shape)
     if not labels.any():
         return warps, labels
-    for members in [
-        labels == label for label in np.argsort(-np.bincount(labels))[:5] if label and label in labels
-    ]:
-        placed = _placed(features, warps, pixels)
-        shift = _best_overlay(
-            placed[labels == 0].sum(0), placed[members].sum(0), 0.12 * math.prod(pixels.shape)
-        )
-        if np.abs(shift).max() > 1:
-            move = np.eye(4)
-            move[:3, 3] = shift * pixels.step
-            moved = Warps(np.where(members[:, None, None], warps.matrices @ move, warps.matrices))
-            after = find_groups(features, moved, pixels, strict)
+    largest = [label for label in np.argsort(-np.bincount(labels))[:5] if label and label in labels]
+    for members in [labels == label for label in largest]:
+        for start in (first, warps):
+            placed, move = features.placed(start), np.eye(4)
+            shift = _best_overlay(placed[(labels == 0) & ~members].sum(0), placed[members].sum(0), least)
+            if np.abs(shift).max() <= 1:
+                continue
+            move[:3, 3] = shift * features.pixels.step
+            moved = Warps(np.where(members[:, None, None], start.matrices @ move, start.matrices))
+            after = _groups(features, moved, True)
             if np.count_nonzero(after) < np.count_nonzero(labels) - members.sum() / 2:
-                warps, labels = moved, after
-    return warps, find_groups(features, warps, pixels)
+                first = warps = moved
+                labels = after
+                break
+    return warps, _groups(features, warps, False)

@@ -10,17 +10,19 @@ import numpy as np
 from .bending import Bending
 from .camera import Camera
 from .ensemble import Ensemble
-from .families import Linear
 from .fit import Fit
-from .groups import join_groups
+from .groups import Features, join_groups, stretches
 from .locate import FOUND, Located, features, locate, turn
 from .order import linked
 from .parallel import Steps, part
 from .pattern import refined
 from .pyramid import Pyramid, Reader
 from .ranks import median
+from .retry import retry
+from .ripple import Ripple
 from .schedule import Schedule
 from .stack import Stack
+from .strays import without_strays
 from .warps import Warps
 
 _KEY_PIXELS = 2**26
@@ -34,7 +36,7 @@ def key_count(stack: Stack) -> int:
 
 def _locate(
     pyramid: Pyramid, schedule: Schedule, camera: Camera
-) -> Steps[tuple[Schedule, Warps, np.ndarray, np.ndarray]]:
+) -> Steps[tuple[Schedule, Warps, np.ndarray, Features]]:
     """First warps, from the coarsest level that is sure of them; which were found, and their features."""
     best: tuple[float, int, np.ndarray, Located] | None = None
     for level, even in product(range(schedule.located, -1, -1), (True, False)):
@@ -59,21 +61,35 @@ def _locate(
         replace(schedule, located=level, ordered=ordered, anchor=warps if evolving else None),
         warps,
         scores > FOUND,
-        images,
+        Features(images, pixels),
     )
 
 
+def _blind_to_strays(ensemble: Ensemble) -> Steps[Reader]:
+    ensemble.go_to(0)
+    yield from ensemble.expose()
+    return (
+        yield from without_strays(ensemble.pyramid, ensemble.fit, ensemble.consensus, ensemble.camera.use)
+    ).read
+
+
 def _begin(
-    stack: Stack, schedule: Schedule, camera: Camera, reader: Reader, start: Warps | None
+    stack: Stack,
+    schedule: Schedule,
+    camera: Camera,
+    reader: Reader,
+    start: Warps | None,
+    masked: bool = False,
 ) -> Steps[tuple[Schedule, Ensemble]]:
     """The key images, aligned on the coarse levels."""
+    given = schedule
     pyramid = yield from part(
         0, 0.3, Pyramid.build(stack, stack.blocks(key_count(stack)), schedule.levels, reader)
     )
     warps = Warps(start.matrices[pyramid.index]) if start else Warps.identity(len(pyramid.index))
     found, family, searches = np.ones(len(warps), bool), schedule.family, schedule.searches and not start
     if searches:
-        schedule, warps, found, images = yield from part(0.3, 0.5, _locate(pyramid, schedule, camera))
+        schedule, warps, found, seen = yield from part(0.3, 0.5, _locate(pyramid, schedule, camera))
     trusted = found if found.sum() >= max(2, len(found) / 4) else np.ones_like(found)
     ensemble = Ensemble(
         pyramid,
@@ -83,6 +99,10 @@ def _begin(
         schedule.searched,
     )
     yield from part(0.5, 0.6, ensemble.expose())
+    # A scene that the camera's pattern half hides would lose the first steps to anything bright that moves.
+    if camera.spectra and not masked and ensemble.report.rejected.mean() > 0.02:
+        reader = yield from part(0.6, 0.6, _blind_to_strays(ensemble))
+        return (yield from _begin(stack, given, camera, reader, start, masked=True))
     rounds = 0
     while searches and rounds < 10 and (yield from part(0.6, 0.7, ensemble.search(family, 1.0))) > 0.5:
         rounds += 1
@@ -92,21 +112,29 @@ def _begin(
         ensemble.go_to(level)
         if schedule.settings.stages != "search":
             yield from part(0.7, 1, ensemble.converge(family, 12))
-    if searches and not schedule.anchor and schedule.settings.stages == "both":
-        yield from part(1, 1, _unite(ensemble, family, images))
+    if searches and schedule.settings.stages == "both":
+        schedule = yield from part(1, 1, _unite(ensemble, schedule, seen, warps))
+        if not schedule.anchor and (yield from part(1, 1, retry(ensemble, schedule, seen, warps))):
+            yield from part(1, 1, ensemble.converge(family, 12))
     return schedule, ensemble
 
 
-def _unite(ensemble: Ensemble, family: Linear, images: np.ndarray) -> Steps[None]:
+def _unite(ensemble: Ensemble, schedule: Schedule, seen: Features, first: Warps) -> Steps[Schedule]:
     """Bring together any groups that the images have fallen into, or else take note of them."""
     warps, pixels, trusted = ensemble.fit.warps, ensemble.pixels, ensemble.trusted
     compact = math.prod(warps[trusted].lattice(pixels).shape) < 1.4 * math.prod(pixels.shape)
     if compact and ensemble.report.match[trusted].min() > 0.95:
-        return
-    joined, ensemble.groups = join_groups(images, warps, pixels)
+        return schedule
+    joined, ensemble.groups = join_groups(seen, warps, first)
     if joined is not warps:
-        ensemble.fit = replace(ensemble.fit, warps=family.centred(joined, trusted))
-        yield from ensemble.converge(family, 12)
+        schedule = replace(schedule, anchor=None)  # distant images shared nothing only because of the jump
+        ensemble.fit = replace(ensemble.fit, warps=schedule.family.centred(joined, trusted))
+        yield from ensemble.converge(schedule.family, 12)
+    if schedule.ordered and ensemble.groups.any():
+        ensemble.stretches = stretches(seen, joined)
+    if schedule.anchor:
+        ensemble.groups = ensemble.stretches
+    return schedule
 
 
 def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
@@ -123,10 +151,26 @@ def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
     )
 
 
+def _leaves_ripple(ensemble: Ensemble, ripple: Ripple) -> Steps[bool]:
+    """Whether the images have been aligned without the wave, and it does not move with them."""
+    whole, trusted = replace(ensemble.pyramid, read=ensemble.camera.reader), ensemble.trusted
+    waves = np.concatenate((yield from whole.map(0, ripple.carried, ensemble.fit.warps)))[trusted]
+    coherence = np.abs(waves.sum(0)).sum() / (np.abs(waves).sum() + 1e-30)
+    report = ensemble.report[trusted]
+    return bool(
+        coherence < 0.8 and median(report.error) * np.hypot(*ripple.wave) < 0.2 and median(report.score) > 8
+    )
+
+
 def begin(
     stack: Stack, schedule: Schedule, camera: Camera, start: Warps | None
 ) -> Steps[tuple[Schedule, Ensemble]]:
-    """The coarse alignment, without what seems to be the camera's frame if the rest then moves as one."""
+    """The coarse alignment, without what seems to be the camera's if the rest then moves as one."""
+    if ripple := camera.ripple:
+        reader = replace(camera.reader, cleaners=(ripple,))
+        tried = yield from _begin(stack, schedule, camera, reader, start)
+        if (yield from _leaves_ripple(tried[1], ripple)):
+            return tried
     if camera.frame is not None:
         pattern = (
             np.zeros((stack.channels, 1, 1, 1), np.float32) if camera.pattern is None else camera.pattern
@@ -166,14 +210,19 @@ def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
             "variance": median(report.variance),
         }
         warps = yield from linked(images, warps, anchor or warps, report.match, **shared)
-        ensemble.fit, ensemble.groups = replace(ensemble.fit, warps=warps), None
+        ensemble.fit, ensemble.groups = replace(ensemble.fit, warps=warps), ensemble.stretches
         yield from ensemble.gauss_newton(schedule.family, move=False)
 
 
 def _polish(ensemble: Ensemble) -> Steps[None]:
     """Correct the camera's pattern by what the aligned images leave over."""
-    pyramid, camera = ensemble.pyramid, ensemble.camera
-    noise = camera.noise * camera.span**2
+    camera = ensemble.camera
+    if ensemble.report.rejected.mean() > 0.002:
+        ensemble.pyramid = yield from without_strays(
+            ensemble.pyramid, ensemble.fit, ensemble.consensus, camera.use
+        )
+        yield from ensemble.gauss_newton(None)
+    pyramid, noise = ensemble.pyramid, camera.noise * camera.span**2
     pattern = yield from refined(pyramid, ensemble.fit, ensemble.consensus, camera.spectra, noise)
     ensemble.pyramid = replace(pyramid, read=replace(pyramid.read, pattern=pattern))
 

@@ -278,6 +278,21 @@ def locate(images: np.ndarray) -> Steps[Located]:
     return Located(shifts, scores, bool(ordered), bool(evolving))
 
 
+def at_any_angle(
+    target: Target, image: np.ndarray, spacing: np.ndarray, count: int = 48
+) -> tuple[np.ndarray, float]:
+    """The best of `count` turns in the plane and all shifts, for one image's features, and its score."""
+    shape, angles = image.shape[2:], np.arange(count) * 2 * np.pi / count
+    centred = Grid(shape, tuple((1 - np.array(shape)) / 2 * spacing), tuple(spacing)).matrix
+    turns, move = np.tile(np.eye(4), (count, 1, 1)), np.eye(4)
+    turns[:, 1:3, 1:3] = np.transpose([[np.cos(angles), np.sin(angles)], [-np.sin(angles), np.cos(angles)]])
+    turns = np.linalg.inv(centred) @ turns @ centred
+    turned = np.nan_to_num(Sampler.of(image, 1)[np.zeros(count, int)](turns, shape))
+    shifts, scores = target.find(turned, np.zeros((count, 3)))
+    move[:3, 3] = shifts[best := np.argmax(scores)]
+    return turns[best] @ move, scores[best]
+
+
 def turn(
     images: np.ndarray, matrices: np.ndarray, scores: np.ndarray, spacing: np.ndarray
 ) -> Steps[tuple[np.ndarray, np.ndarray]]:
@@ -291,24 +306,12 @@ def turn(
         good, poor = np.argsort(scores)[-1:], np.flatnonzero(images.any((1, 2, 3, 4)))
     total, count, origin = _pile(images[good], matrices[good, :3, 3])
     target = Target.of(total[None] / (count + 1), origin, shape)
-    centred, angles = (
-        Grid(shape, tuple((1 - np.array(shape)) / 2 * spacing), tuple(spacing)).matrix,
-        np.arange(1, 48) * np.pi / 24,
-    )
-    turns = np.tile(np.eye(4), (len(angles), 1, 1))
-    turns[:, 1:3, 1:3] = np.transpose([[np.cos(angles), np.sin(angles)], [-np.sin(angles), np.cos(angles)]])
-    turns = np.linalg.inv(centred) @ turns @ centred
     matrices, scores, misses = matrices.copy(), scores.copy(), 0
     for i in sorted(np.setdiff1d(poor, good), key=lambda i: scores[i]):
         yield 0.5
-        turned = np.nan_to_num(Sampler.of(images[i : i + 1], 1)[np.zeros(len(turns), int)](turns, shape))
-        shifts, found = target.find(turned, np.zeros((len(turns), 3)))
-        best = np.argmax(found)
-        if found[best] > max(
-            1.3 * target.find(images[i : i + 1], matrices[i : i + 1, :3, 3])[1][0], 0.8 * SURE
-        ):
-            matrices[i, :3, 3] = shifts[best]
-            matrices[i], scores[i], misses = turns[best] @ matrices[i], found[best], 0
+        matrix, score = at_any_angle(target, images[i : i + 1], spacing)
+        if score > max(1.3 * target.find(images[i : i + 1], matrices[i : i + 1, :3, 3])[1][0], 0.8 * SURE):
+            matrices[i], scores[i], misses = matrix, score, 0
         elif (misses := misses + 1) > 5:  # they are only noisy, or unlike
             break
     return matrices, scores

@@ -10,12 +10,14 @@ from .consensus import Consensus
 from .filters import blur, correlate, in_plane
 from .fit import Fit
 from .gaps import fill
+from .grid import Grid
 from .parallel import Steps, add_up
 from .pyramid import Pyramid, Reader
 from .resample import PREFILTER
 from .stack import Block
 
 _CURVATURE = np.array([1, -2, 1]) / np.sqrt(6)  # leaves white noise as it is, and little of a scene
+_MARGIN = 24  # mirrored pixels, so that what is wrong at one rim does not wrap round to the other
 
 
 def middle(images: np.ndarray) -> np.ndarray:
@@ -45,6 +47,15 @@ def _smoothed(power: np.ndarray, sigma: float) -> np.ndarray:
     return smooth + 1e-30
 
 
+def _throughout(mean: np.ndarray, axis: int) -> bool:
+    """Whether the fine stripes along an axis are the same at both ends, as a caption's strokes are not."""
+    first, *_, last = np.array_split(mean, 3, axis)
+    one, other, whole = (
+        fft.dct(band.mean(axis))[mean.shape[1 - axis] // 2 :] for band in (first, last, mean)
+    )
+    return bool(one @ other > 0.5 * whole @ whole)
+
+
 @dataclass(frozen=True)
 class Spectrum:
     """A pattern's power: flat, and flat but higher on the two axes that columns and rows make."""
@@ -67,7 +78,10 @@ class Spectrum:
         ]
         # Stripes far under the noise do no harm, and in a smooth mean are as likely chance.
         least = max(8 * rough, 0.05 * noise * max(mean.shape))
-        along_y, along_x = (float(top) if top > least and lower < 5 * top else 0.0 for lower, top in tops)
+        along_y, along_x = (
+            float(top) if top > least and lower < 5 * top and _throughout(mean, axis) else 0.0
+            for axis, (lower, top) in enumerate(tops)
+        )
         if white > max(0.05, 1 / count) * noise:
             power = fft.dctn(middle(mean[None])[0], norm="ortho")[1:, 1:] ** 2
             height, width = power.shape
@@ -91,13 +105,31 @@ class Spectrum:
         )
 
 
-def _residuals(
-    block: Block, fit: Fit, *, read: Reader, scene: np.ndarray, consensus: Consensus, noise: np.ndarray
-) -> np.ndarray:
-    """The weighted sum of a block's residuals in the camera's frame, and the sum of the weights."""
-    images, grid = read(block), consensus.grid
-    model = fit.warps.push(fit.expose(scene.repeat(len(fit), 0), grid), grid, images.shape[2:])
-    residual = images - model
+@dataclass(frozen=True, eq=False)
+class Model:
+    """The consensus, as sharp as the camera saw it."""
+
+    scene: np.ndarray
+    grid: Grid
+
+    @classmethod
+    def of(cls, consensus: Consensus) -> "Model":
+        scene = fill(consensus.mean[None])
+        for axis in np.flatnonzero(np.array(scene.shape[2:]) > 1):
+            scene = correlate(scene, PREFILTER, int(axis) + 2)  # undoes the smoothing of the fit's sampler
+        # That filter rings at the edges of what was seen.
+        seen = ndimage.minimum_filter(np.isfinite(consensus.mean), (1, 1, 7, 7), mode="constant")
+        return cls(np.where(seen, scene, np.float32(np.nan)), consensus.grid)
+
+    def residual(self, images: np.ndarray, fit: Fit) -> np.ndarray:
+        """In the camera's frame and the input's units."""
+        exposed = fit.expose(self.scene.repeat(len(fit), 0), self.grid)
+        return images - fit.warps.push(exposed, self.grid, images.shape[2:])
+
+
+def _residuals(block: Block, fit: Fit, *, read: Reader, model: Model, noise: np.ndarray) -> np.ndarray:
+    """The weighted sum of a block's residuals, and the sum of the weights."""
+    residual = model.residual(read(block), fit)
     weight = (fit.weight > 0)[:, None, None, None, None] / (
         1 + (residual**2 / (9 * noise[:, None, None, None] + 1e-30)) ** 2
     )
@@ -113,12 +145,7 @@ def refined(
 ) -> Steps[np.ndarray]:
     """The pyramid's pattern, corrected by the aligned images' mean residual in the camera's frame."""
     assert pyramid.read.pattern is not None
-    scene = fill(consensus.mean[None])
-    for axis in np.flatnonzero(np.array(scene.shape[2:]) > 1):
-        scene = correlate(scene, PREFILTER, int(axis) + 2)  # undoes the smoothing of the fit's sampler
-    # That filter rings at the edges of what was seen.
-    scene[0][~ndimage.minimum_filter(np.isfinite(consensus.mean), (1, 1, 7, 7), mode="constant")] = np.nan
-    call = partial(_residuals, read=pyramid.read, scene=scene, consensus=consensus, noise=noise)
+    call = partial(_residuals, read=pyramid.read, model=Model.of(consensus), noise=noise)
     ends = np.cumsum([len(block.index) for block in pyramid.blocks])
     total, weight = yield from add_up(
         pyramid.stack,
@@ -128,7 +155,7 @@ def refined(
     )
 
     pattern, used = pyramid.read.pattern.copy(), fit[fit.weight > 0]
-    height, width = pattern.shape[2:]
+    height, width = (size + 2 * _MARGIN for size in pattern.shape[2:])
     shifts = (used.warps.matrices - np.eye(4)) @ pyramid.levels[0].middle
     down, across = (
         np.exp(2j * np.pi * np.outer(shifts[:, axis], k))
@@ -139,10 +166,11 @@ def refined(
         gain = used.gain[:, c]
         hidden = np.abs(down.T * gain @ across) ** 2 / (len(used) * (gain @ gain))
         power, shown = spectrum.power(hidden.shape), 1 - hidden
-        residual = fft.rfft2(total[c, z] / (weight[c, z] + 0.5), norm="ortho")
+        residual = fft.rfft2(np.pad(total[c, z] / (weight[c, z] + 0.5), _MARGIN, "symmetric"), norm="ortho")
         # Where little shows, errors of the model would be amplified instead. And more power than the pattern
         # could have left is something else, such as debris.
         expected = (shown**2 + 0.2**2) * power + shown * noise[c] / len(used) / 4
         boost = shown * power / np.maximum(expected, 3 * _smoothed(np.abs(residual) ** 2, 2))
-        pattern[c, z] += fft.irfft2(boost * residual, (height, width), norm="ortho")
+        change = fft.irfft2(boost * residual, (height, width), norm="ortho")
+        pattern[c, z] += change[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
     return pattern

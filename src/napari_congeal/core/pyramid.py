@@ -43,13 +43,18 @@ class Reader:
 
     pattern: np.ndarray | None = None  # (C, Z, Y, X): to subtract; NaN for a pixel to ignore
     padding: np.ndarray | None = None  # (C,): the value that borders were filled with
+    # Each takes the pixels and which images they are, and returns them without some other fault.
+    cleaners: tuple[Callable[[np.ndarray, np.ndarray], np.ndarray], ...] = ()
 
     def __call__(self, block: Block, rows: Rows = ALL) -> np.ndarray:
         pixels = block.read(rows)
         if self.padding is not None:  # with the pixels beside it, which were interpolated with it
             filled = (pixels == self.padding[:, None, None, None]).all(1, keepdims=True)
             pixels = np.where(in_plane(filled, np.ones(5), np.ones(5)) > 2, np.float32(np.nan), pixels)
-        return pixels if self.pattern is None else pixels - self.pattern
+        pixels = pixels if self.pattern is None else pixels - self.pattern
+        for clean in self.cleaners:
+            pixels = clean(pixels, block.index[rows])
+        return pixels
 
 
 def _room(blocks: list[Block], levels: list[Grid]) -> tuple[list[np.ndarray], list[int]]:

@@ -139,7 +139,8 @@ def _conclude(outcome: _Outcome, schedule: Schedule, camera: Camera, framed: boo
     gain[verdict.lost], background[verdict.lost] = plain.gain[0], plain.background[0]
 
     # Roughness overstates the noise of a sharp scene, and the residual that of a changing one.
-    excess = median(verdict.finest.variance[used]) / (camera.noise_at(schedule.levels[0]) + 1e-12)
+    residual = median(verdict.finest.variance[used]) * (median(fit.gain[used]) / camera.span) ** 2
+    excess = residual / (camera.noise_at(schedule.levels[0]) + 1e-12)
     noise = camera.noise * np.minimum(excess * len(fit) / max(len(fit) - (not framed), 1), 1)
     sigma = max(math.sqrt(np.average(noise, weights=camera.use)), 1e-3)
     reasons = verdict.reasons(np.average(excess, weights=camera.use) < 4, max(schedule.levels[0].shape))

@@ -152,7 +152,8 @@ def _weigh(
                 own = if_less(0, heard, weight / (count[t] - weight), 0)  # the others' mean is u − own · r
                 uu, ru, fine = m[UU, t] - u * u / n, m[RU, t] - r * u / n, square - r * r / n
                 here, there = max(uu + 2 * ru + fine, 0), max(uu - own * (2 * ru - own * fine), 0)
-                say = heard / (here + there + loud)
+                # A low count is that of the lattice's rim, where it may not hold for the rest of the tile.
+                say = heard / ((here + there + loud) * (1 + 4 * own * own))
                 both += say * (uu + (1 - own) * ru - own * fine)
                 mine, others = mine + say * here, others + say * there
                 said, said2 = said + say * n, said2 + say * say * n

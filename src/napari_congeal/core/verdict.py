@@ -45,7 +45,9 @@ class Verdict:
         around = np.minimum(ndimage.median_filter(match, 7, mode="mirror"), median(match))
         # A low match may only mean a dim image, unless its residual is more than noise.
         unlike = _far_below(match, around, 0.3)
-        unlike |= _far_below(match, median(match), 0.6) & (levels[0].excess > 2 * median(levels[0].excess))
+        finest, residual = levels[0], levels[0].variance * gain**2
+        loud = (finest.excess > 2 * median(finest.excess)) | (residual > 9 * median(residual)).any(1)
+        unlike |= _far_below(match, median(match), 0.6) & loud
         groups = np.zeros(len(match), int) if groups is None else groups
         # A large group may be a second kind of specimen, which the maps are to show.
         unlike |= (groups > 0) & (np.bincount(groups)[groups] < len(groups) / 4)
