@@ -68,14 +68,25 @@ def _groups(features: Features, warps: Warps, strict: bool) -> np.ndarray:
     return labels
 
 
-def stretches(features: Features, warps: Warps) -> np.ndarray:
-    """Labels that change only where two neighbours share far less than the pairs before and after them."""
+def _links(features: Features, warps: Warps) -> np.ndarray:
+    """The correlation of each image with the next, where they overlap."""
     flat = features.placed(warps).reshape(len(warps), -1)
     squares, seen = flat**2, flat != 0
     both, one, other = (
         np.einsum("ij,ij->i", a[1:], b[:-1]) for a, b in ((flat, flat), (squares, seen), (seen, squares))
     )
-    links = both / np.sqrt(one * other + 1e-9)
+    return both / np.sqrt(one * other + 1e-9)
+
+
+def _seamless(links: np.ndarray, members: np.ndarray) -> bool:
+    """Whether a group's images match their neighbours outside it as well as the pairs nearby match."""
+    seams, others = np.flatnonzero(np.diff(members)), np.flatnonzero(~np.diff(members))
+    return len(others) > 0 and links[seams].sum() > 0.8 * np.interp(seams, others, links[others]).sum()
+
+
+def stretches(features: Features, warps: Warps) -> np.ndarray:
+    """Labels that change only where two neighbours share far less than the pairs before and after them."""
+    links = _links(features, warps)
     around = np.pad(links, 1, "reflect")
     around = np.minimum(around[2:], around[:-2])
     broken = around - links > np.maximum(0.6 * around, 12 * median(np.abs(np.diff(links))))
@@ -110,7 +121,9 @@ def join_groups(features: Features, warps: Warps, first: Warps) -> tuple[Warps, 
         for start in (first, warps):
             placed, move = features.placed(start), np.eye(4)
             shift = _best_overlay(placed[(labels == 0) & ~members].sum(0), placed[members].sum(0), least)
-            if np.abs(shift).max() <= 1:
+            # A far shift that tears matching neighbours apart has only laid one spot upon another.
+            far = np.maximum(1 - np.abs(shift) / features.pixels.shape, 0).prod() < 0.25
+            if np.abs(shift).max() <= 1 or (far and _seamless(_links(features, warps), members)):
                 continue
             move[:3, 3] = shift * features.pixels.step
             moved = Warps(np.where(members[:, None, None], start.matrices @ move, start.matrices))

@@ -41,7 +41,7 @@ def features(
 
     band = smooth(images, 0.6) - smooth(images, 2.6)
     for axis in stripes:
-        band -= np.median(band, axis, keepdims=True)
+        band -= np.median(band, axis, keepdims=True) * (True if seen is None else seen)
     peak = np.abs(band).max((2, 3, 4), keepdims=True)
     size = np.abs(images if seen is None else np.where(seen, images, 0)).max((2, 3, 4), keepdims=True)
     band *= (peak > 4e-6 * size) / (peak + np.float32(1e-37))  # a constant image leaves only rounding
