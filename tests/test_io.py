@@ -309,3 +309,10 @@ def test_naparis_reader_shows_the_channel_names(tmp_path):
     ((_, options, _),) = pytest.importorskip("napari_ome_zarr").napari_get_reader(path)(path)
     assert [name.split()[-1] for name in options["name"]] == ["DAPI", "GFP"]
     assert options["contrast_limits"] == [[data[0, 0].min(), data[0, 0].max()], [0, 1]]
+
+
+def test_the_name_of_a_channel_with_two_samples_is_left_out(tmp_path):
+    data = np.arange(3 * 16 * 16 * 2, dtype="u2").reshape(3, 16, 16, 2)
+    io.write_stack(tmp_path / "two.ome.tif", data, "TYXS", channels=["green"])
+    back = io.read_stack(tmp_path / "two.ome.tif")
+    assert not back.channels and np.array_equal(np.moveaxis(back.data, back.axes.index("C"), -1), data)

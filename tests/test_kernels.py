@@ -35,6 +35,14 @@ def test_gaps_neither_spread_nor_darken():
     assert np.isnan(half[0, 5:, 5:]).all()
 
 
+def test_a_fine_mask_leaves_something_on_the_next_level():
+    block = np.full((2, 1, 20, 22), 5, "f4")
+    block[0, :, ::2], block[1] = np.nan, np.nan
+    half = halve(block, (False, True, True))
+    np.testing.assert_allclose(half[0], 5, rtol=1e-6)
+    assert np.isnan(half[1]).all()
+
+
 def random_warps(rng, shape, bend=0.0, strain=0.1):
     moving = np.array(shape) > 1
     matrices = np.tile(np.eye(4), (2, 1, 1))
@@ -66,6 +74,14 @@ def test_push_and_points_undo_a_bent_warp(shape):
     np.testing.assert_allclose(warps.to_aligned(index, warps.to_image(index, points)), points, atol=1e-6)
     pushed = warps.push(warps.coordinates(grid).astype("f4"), grid, shape, order=1)
     assert np.nanmedian(np.abs(pushed - np.indices(shape))[:, 1:]) < 0.01
+
+
+def test_one_plane_of_a_bent_volume_is_pushed_as_in_the_whole():
+    shape, plane = (12, 20, 21), Grid((1, 20, 21), (5, 0, 0))
+    warps, grid = random_warps(np.random.default_rng(1), shape, 1.0), Grid(shape)
+    block = np.tile(np.indices(shape, "f4"), (2, 1, 1, 1, 1))
+    part = Warps(plane.inverse @ warps.matrices, warps.spline).push(block, grid, plane.shape, 1)
+    assert np.nanmax(np.abs(part - warps.push(block, grid, shape, 1)[:, :, 5:6])) < 0.02
 
 
 def test_area_change_is_the_determinant_of_the_coordinates():

@@ -121,7 +121,7 @@ def test_small_matrices_match_scipy():
     motions = np.random.default_rng(0).normal(0, 0.2, (2, 20, 4, 4)) * [1, 1, 1, 50] * [[1], [1], [1], [0]]
     first, second = linalg.expm(motions)
     np.testing.assert_allclose(advanced(first, motions[1]), first @ second, atol=1e-8)
-    np.testing.assert_allclose(undone(first), linalg.inv(first), atol=1e-10)
+    np.testing.assert_allclose(undone(first), np.linalg.inv(first), atol=1e-10)
 
 
 def kernel(density, values, weights):

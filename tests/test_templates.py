@@ -208,3 +208,5 @@ def test_a_few_large_images_need_no_stored_summary(monkeypatch, density):
     np.testing.assert_array_equal(few.with_lam(0.1).templates_at(2), stored.with_lam(0.1).templates[2])
     window = np.s_[:, 3:90:7, 5::4]
     np.testing.assert_array_equal(few.patterns.within(window).mean, stored.patterns.within(window).mean)
+    for lam in (0.02, 0.03):  # from the images that the window has left behind
+        np.testing.assert_array_equal(few.with_lam(lam).templates, stored.with_lam(lam).templates)

@@ -19,12 +19,18 @@ def mirrored(size: int, before: int, after: int) -> np.ndarray:
     return np.pad(np.arange(size), (before, after), "reflect")
 
 
+@lru_cache(256)
+def _ends(size: int, before: int, after: int) -> np.ndarray:
+    """Only the mirrored ones, since a line may be a whole plane."""
+    return np.delete(np.pad(np.arange(size), (before, after), "reflect"), np.s_[before : before + size])
+
+
 @jit
 def _correlate(
-    source: np.ndarray, down: np.ndarray, rows: np.ndarray, across: np.ndarray, columns: np.ndarray,
+    source: np.ndarray, down: np.ndarray, rows: np.ndarray, across: np.ndarray, ends: np.ndarray,
     left: int, strides: tuple[int, int], lines: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
-    """Filter a few `rows` into `lines`, mirror their ends as `columns` says, and filter along them."""
+    """Filter a few `rows` into `lines`, continue them with the columns `ends`, and filter along them."""
     (_, height, width), (images, tall, wide), (run, pitch) = source.shape, out.shape, lines.shape
     for i in range(images):
         for top in range(0, tall, run):
@@ -37,9 +43,8 @@ def _correlate(
                         at = (i * height + rows[np.uint64(first + k)]) * width + x
                         value += load_some(source, at, width - x, 0) * down[k]
                     store(lines, n * pitch + left + x, value)
-            for edge in range(len(columns) - width):
-                outer = np.uint64(edge if edge < left else edge + width)
-                inner = np.uint64(left + columns[outer])
+            for edge in range(len(ends)):
+                outer, inner = np.uint64(edge if edge < left else edge + width), np.uint64(left + ends[edge])
                 for n in range(count):
                     lines[n, outer] = lines[n, inner]
             for n in range(count):
@@ -70,7 +75,7 @@ def in_plane(block: np.ndarray, down: np.ndarray, across: np.ndarray, pad: int =
     _correlate(
         readable(block).reshape(len(out), height, width),
         np.asarray(down, np.float32), mirrored(height, above, above + 1),
-        np.asarray(across, np.float32), mirrored(width, left, left + 1),
+        np.asarray(across, np.float32), _ends(width, left, left + 1),
         left, strides, np.zeros((1 + 1024 // width, width + 2 * left + 3 * WIDTH), np.float32), out,
     )  # fmt: skip
     return out.reshape(*others, *shape)
@@ -110,5 +115,7 @@ def halve(block: np.ndarray, axes: tuple[bool, ...]) -> np.ndarray:
     if not has_gaps(plain):
         return plain
     total, weight = _along(split(block), BINOMIAL, axes)
-    weight[weight <= 0.6] = np.nan
+    # Judged against what is usual in its image, or a fine mask, as of every other row, would leave nothing.
+    flat = weight.reshape(*weight.shape[:-3], -1)
+    flat[flat <= 0.6 * (np.vecdot(flat, flat) / (flat.sum(-1) + 1e-9))[..., None]] = np.nan
     return total / weight

@@ -156,7 +156,7 @@ def _scale(canvas: np.ndarray, shape: tuple[int, ...], size: tuple[int, ...]) ->
     return scale
 
 
-@lru_cache(4)
+@lru_cache(2)
 def _window(shape: tuple[int, ...], size: tuple[int, ...]) -> np.ndarray:
     return _forward(np.ones(shape, np.float32), size)
 

@@ -1,7 +1,7 @@
 """Moving a user's pixels: resampled once, and given back in their own dtype."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import numpy as np
 from .gaps import has_gaps
 from .grid import Grid
 from .jit import jit
-from .resample import Sampler
 from .stack import Block
 from .warps import Lookup, Warps
+
+_NO_FIELD = np.empty((0, 0, 0), np.float32)
 
 
 def holds(dtype: np.dtype, fill: float) -> bool:
@@ -89,47 +90,53 @@ class Mover:
             values[exact] = self._nearest(warps[exact], padded[exact])
         return values
 
-    def _lookup(self, warps: Warps) -> Lookup:
-        return warps.back(self.grid, self.shape) if self.inverse else warps.onto(self.grid)
-
     def _resample(self, warps: Warps, values: np.ndarray, order: int) -> np.ndarray:
-        return Sampler.of(values, order)(*self._lookup(warps))
+        if self.inverse:
+            return warps.push(values, self.grid, self.shape, order)
+        return warps.pull(values, self.grid, order)
 
     def _nearest(self, warps: Warps, raw: np.ndarray) -> np.ndarray:
         """Copy the nearest pixel's bits, so that labels and counts of any size stay what they are."""
-        matrices, shape, field = self._lookup(warps)
-        moved, index = np.empty((*raw.shape[:2], *shape), raw.dtype), np.empty(shape, np.intp)
-        source = np.full((raw.shape[1], raw[0, 0].size + 1), self.fill, raw.dtype)  # ends in the fill
-        for i, image in enumerate(raw):
-            source[:, :-1] = image.reshape(len(image), -1)
-            _flat_index(
-                matrices[i],
-                np.empty((0, *shape), np.float32) if field is None else field[i],
-                raw.shape[2:],
-                index,
-            )
-            source.take(index, 1, moved[i], "wrap")
+        shape, sign = (self.shape, -1) if self.inverse else (self.grid.shape, 1)
+        moved, index = np.full((*raw.shape[:2], *shape), self.fill, raw.dtype), np.empty(shape[1:], np.intp)
+        shifts = sign * (warps.matrices[:, :3, 3] + self.grid.origin).round().astype(int)
+        for i, whole in enumerate(_whole_shifts(warps)):
+            if whole:
+                start = np.maximum(0, -shifts[i])
+                stop = np.maximum(start, np.minimum(shape, raw.shape[2:] - shifts[i]))
+                source: Any = (i, ..., *map(slice, start + shifts[i], stop + shifts[i]))
+                target: Any = (i, ..., *map(slice, start, stop))
+                moved[target] = raw[source]
+                continue
+            flat = np.ascontiguousarray(raw[i]).reshape(raw.shape[1], -1)
+            for z in range(shape[0]):  # by plane, since indices take far more room than pixels
+                (matrix,), _, field = self._plane(warps[i : i + 1], z)
+                _flat_index(matrix, _NO_FIELD if field is None else field[0, :, 0], raw.shape[2:], index)
+                np.copyto(moved[i, :, z], flat.take(index, 1, mode="clip"), where=index >= 0)
         return moved
+
+    def _plane(self, warps: Warps, z: int) -> Lookup:
+        """Where one plane of the output lies in the input."""
+        if self.inverse:
+            plane = Grid((1, *self.shape[1:]), (z, 0, 0))
+            return replace(warps, matrices=plane.inverse @ warps.matrices).back(self.grid, plane.shape)
+        top, *corner = self.grid.origin
+        return warps.onto(Grid((1, *self.grid.shape[1:]), (top + z, *corner)))
 
 
 @jit
 def _flat_index(matrix: np.ndarray, field: np.ndarray, shape: tuple[int, ...], index: np.ndarray) -> None:
-    """For one image of a `Lookup`, the nearest pixels in a source of `shape`, or -1 outside it."""
-    for k in range(index.shape[0]):
-        for j in range(index.shape[1]):
-            row = index[k, j]
+    """For one plane of a `Lookup`, the nearest pixels in a source of `shape`, or -1 outside it."""
+    for y, row in enumerate(index):
+        for x in range(len(row)):
+            row[x] = 0
+        for axis in range(3):
+            start, step = matrix[axis, 1] * y + matrix[axis, 3] + 0.5, matrix[axis, 2]
+            own, size = axis - 3 + len(field), shape[axis]
             for x in range(len(row)):
-                row[x] = 0
-            for axis in range(3):
-                start, step = (
-                    matrix[axis, 0] * k + matrix[axis, 1] * j + matrix[axis, 3] + 0.5,
-                    matrix[axis, 2],
-                )
-                own, size = axis - 3 + len(field), shape[axis]
-                for x in range(len(row)):
-                    place = np.floor(start + step * x + (field[own, k, j, x] if own >= 0 else 0))
-                    inside = (place >= 0) & (place < size) & (row[x] >= 0)
-                    row[x] = row[x] * size + int(place) if inside else -1
+                place = np.floor(start + step * x + (field[own, y, x] if own >= 0 else 0))
+                inside = (place >= 0) & (place < size) & (row[x] >= 0)
+                row[x] = row[x] * size + int(place) if inside else -1
 
 
 def _whole_shifts(warps: Warps) -> np.ndarray:

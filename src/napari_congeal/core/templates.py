@@ -138,6 +138,8 @@ class Templates:
         summary = yield from part(0, start := 0.8 * ("summary" not in self._shared), self._summary())
         shape = summary.tiles, 2, summary.components, LANES
         answer = summary.images if isinstance(summary, Few) else aligned(shape)
+        if isinstance(answer, list) and summary is self._shared.get("summary"):
+            answer = list(np.array(answer))
         maps = np.empty((3, summary.tiles, LANES), np.float32)
 
         def work(tiles: slice) -> None:
@@ -224,7 +226,8 @@ class Templates:
     def _parts(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The summary of the tiles that hold some flat `pixels`, and the tile and lane of each in that."""
         tiles, place = np.unique(pixels // LANES, return_inverse=True)
-        return drain(self._summary()).at(tiles), place, pixels % LANES
+        self._shared["summary"] = summary = drain(self._summary())  # a figure that asks once will ask again
+        return summary.at(tiles), place, pixels % LANES
 
     def _fit(self, parts: np.ndarray, table: np.ndarray) -> np.ndarray:
         return fit(parts, table, float(self.lam), self.sigma if self.density == "parzen" else None)
@@ -243,7 +246,7 @@ class Templates:
         return np.ascontiguousarray(flat).reshape(-1, *self._shape)
 
     def _summary(self) -> Steps[Summary]:
-        """Read the data, unless its summary is at hand. That of `Few` images is the caller's own."""
+        """Read the data, unless its summary is at hand. That of `Few` images is not kept."""
         if "summary" in self._shared:
             return self._shared["summary"]
         stack, pixels = self.stack, math.prod(self._shape)

@@ -182,7 +182,7 @@ class Tradeoff:
             templates = np.concatenate([each.block(block) for each in sweep])
             fit = solution.fit[block.index]
             exposed = fit[np.zeros(len(lams), int)].expose(templates, near.grid)
-            warps = replace(fit.warps, matrices=np.linalg.inv(own.matrix) @ fit.warps.matrices)
+            warps = replace(fit.warps, matrices=own.inverse @ fit.warps.matrices)
             model = warps.push(exposed[None, :, c], near.grid, own.shape)[0, :, 0]
             if solution.pattern is not None:
                 model += solution.pattern[c][_window(own.origin, own.shape)]

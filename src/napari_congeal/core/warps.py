@@ -95,7 +95,9 @@ class Warps:
             moves = ((self.spline.undo(index, targets) - targets) / grid.step).reshape(
                 len(self), *nodes.shape, 3
             )
-            moves = np.ascontiguousarray(np.moveaxis(moves, -1, 1)[:, int(shape[0] == 1) :], np.float32)
+            moves = np.ascontiguousarray(
+                np.moveaxis(moves, -1, 1)[:, int(shape[0] == self.spline.knots.shape[0] == 1) :], np.float32
+            )
             coefficients = Sampler.of(moves).coefficients
             first = nodes.origin - np.subtract(coefficients.shape[2:], nodes.shape) / 2 * step
             field = Spline(coefficients, Grid(coefficients.shape[2:], tuple(first), nodes.step)).field(

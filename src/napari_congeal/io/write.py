@@ -80,7 +80,8 @@ def write_steps(
         axes = axes[:-1] + "S"
     elif "C" not in axes and layout.size("S") not in (3, 4):
         axes = axes.replace("S", "C")
-    names = [] if "S" in axes and "C" not in axes else list(map(str, channels))
+    named = len(channels) == data.shape[axes.index("C")] if "C" in axes else "S" not in axes
+    names = list(map(str, channels)) if named else []
     with atomic(path, overwrite) as draft:
         check_target(path, math.prod(data.shape) * data.dtype.itemsize)
         if path.suffix.lower() in tiff.SUFFIXES:

@@ -15,7 +15,6 @@ from napari_congeal.model.mismatch import Mismatch
 from napari_congeal.model.modes import Modes
 
 STEPS = 60
-_ENOUGH, _BUDGET = 2**16, 2**23  # a level is left out if its pixels, and its pixels times modes, pass these
 _PIXELS_TO_A_MODE = 16  # with fewer, a coarse level would fit the weaker modes to nothing
 _SETTLED = 1e-3  # an image is done when a step promises less than this part of its error
 
@@ -26,15 +25,14 @@ class Matcher:
     def __init__(self, frame: Frame, modes: Modes, count: int, span: np.ndarray) -> None:
         levels = plan(frame.shape, frame.spacing)
         sizes = [math.prod(level.shape) for level in levels]
-        finest = sum(size > max(_ENOUGH, _BUDGET // (count + 6)) for size in sizes)
         self.bins = [tuple(map(int, level.step)) for level in levels]
         grids = [frame.grid.binned(each) for each in self.bins]
         shapes = np.vstack([modes.mean_shape, modes.shape_modes[:count]])
         textures = reduce(np.concatenate([modes.mean_texture[None], modes.texture_modes[:count]]), grids)
         coverage = reduce(np.square(modes.pixel_weights * span[:, None, None, None])[None], grids)
         self.levels: dict[int, Mismatch] = {}
-        for n in range(finest, len(levels)):
-            free = np.s_[: 1 + (count if n == finest else sizes[n] // _PIXELS_TO_A_MODE)]
+        for n in range(len(levels)):
+            free = np.s_[: 1 + (sizes[n] // _PIXELS_TO_A_MODE if n else count)]
             self.levels[n] = Mismatch(frame, grids[n], shapes[free], textures[n][free], coverage[n][0], span)
         self.frame, self.count, self.knot_weights = frame, count, modes.knot_weights
         # A step may change a weight by 1 sd, and move a corner by a tenth of the image.
@@ -54,7 +52,7 @@ class Matcher:
         )
         for number, level in reversed(self.levels.items()):
             sampler = Sampler.of(pyramid[number])[np.arange(len(poses)) % count]
-            poses = np.linalg.inv(pixels[number].matrix) @ poses
+            poses = pixels[number].inverse @ poses
             errors = self._descend(level, sampler, weights[:, : len(level.points) - 1], poses)
             poses = pixels[number].matrix @ poses
             if number - 2 not in self.levels:  # only the better start goes on to the dearest level

@@ -1,7 +1,7 @@
 """How far a model's drawing is from an image, and which way its weights and pose should move.
 
 Texture and shape are linear in the weights. So for a whole block of images the error takes a few matrix
-products and one resampling, and its gradient their transposes: no Jacobian is formed.
+products and one resampling, and its gradient their transposes: no step forms a Jacobian.
 """
 
 import math
