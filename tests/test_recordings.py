@@ -55,6 +55,7 @@ def test_each_fault_is_aligned(fault):
         ("camera", "vignetting+debris+nan-pixels"),
         ("grass", "field-stop+fixed-pattern+activity"),
         ("cell", "field-stop"),
+        ("cell", "slow-drift+field-stop"),
         ("cell", "activity"),
     ],
 )

@@ -116,7 +116,7 @@ def _frame(images: np.ndarray, noise: float) -> np.ndarray | None:
     usual = np.median(((changing - floor) / curvature)[textured])
     strength, motion = (
         steady / np.median((steady + changing)[textured]),
-        np.maximum(changing, floor) / curvature,
+        np.maximum(changing - floor, floor / 4) / curvature,
     )
     edges = (strength > 4) & (motion < min(usual / 12, 0.1))
     if not edges.any():

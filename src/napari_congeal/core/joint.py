@@ -155,11 +155,12 @@ def _leaves_ripple(ensemble: Ensemble, ripple: Ripple) -> Steps[bool]:
     """Whether the images have been aligned without the wave, and it does not move with them."""
     whole, trusted = replace(ensemble.pyramid, read=ensemble.camera.reader), ensemble.trusted
     waves = np.concatenate((yield from whole.map(0, ripple.carried, ensemble.fit.warps)))[trusted]
-    coherence = np.abs(waves.sum(0)).sum() / (np.abs(waves).sum() + 1e-30)
-    report = ensemble.report[trusted]
-    return bool(
-        coherence < 0.8 and median(report.error) * np.hypot(*ripple.wave) < 0.2 and median(report.score) > 8
-    )
+    # A wave of the scene's own moves with it, or else comes and goes across the image.
+    middle, report = waves[..., 0, 0], ensemble.report[trusted]
+    moves = np.abs(middle.sum(0)).sum() > 0.8 * np.abs(middle).sum()
+    even = np.abs(waves[..., [0, 1, 0, 2], [1, 0, 2, 0]]).sum() < 2 * np.abs(middle).sum()
+    aligned = median(report.error) * np.hypot(*ripple.wave) < 0.2 and median(report.score) > 8
+    return bool(aligned and even and not moves)
 
 
 def begin(

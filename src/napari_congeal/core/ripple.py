@@ -19,6 +19,13 @@ def _spectral(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     return np.outer(*map(np.hanning, shape)).astype(np.float32), steep.astype(np.float32)
 
 
+def _centred(images: np.ndarray) -> np.ndarray:
+    """Each plane less its mean, and 0 in its gaps."""
+    seen = np.isfinite(images)
+    values, count = np.where(seen, images, 0), seen.sum((-2, -1), np.float32, keepdims=True)
+    return values - seen * (values.sum((-2, -1), keepdims=True) / np.maximum(count, 1))
+
+
 @dataclass(frozen=True, eq=False)
 class Ripple:
     wave: np.ndarray  # radians a pixel, along y and x
@@ -26,10 +33,10 @@ class Ripple:
     @classmethod
     def of(cls, image: np.ndarray) -> "Ripple | None":
         """The wave that stands far above all else in the spectrum of a (Y, X) image, if there is just one."""
-        if min(image.shape) < 32:
+        if min(image.shape) < 64:  # one edge of the scene would pass for a wave
             return None
         window, steep = _spectral(image.shape)
-        image = np.nan_to_num(image - np.nanmean(image)) if np.isnan(mean := image.mean()) else image - mean
+        image = _centred(image)
         power = np.abs(fft.rfft2(image * window)) ** 2 * steep
         row, column = np.unravel_index(power.argmax(), power.shape)
         top, near = power[row, column], np.arange(-2, 3)
@@ -57,10 +64,7 @@ class Ripple:
 
     def _amounts(self, images: np.ndarray) -> np.ndarray:
         (_, down), (_, across) = self._bases(images.shape)
-        seen = np.isfinite(images)
-        values = np.where(seen, images, 0)
-        level = values.sum((-2, -1), keepdims=True) / np.maximum(seen.sum((-2, -1), keepdims=True), 1)
-        return down @ (values - seen * level) @ across.T
+        return down @ _centred(images) @ across.T
 
     def __call__(self, images: np.ndarray, index: np.ndarray) -> np.ndarray:
         """The (B, C, Z, Y, X) images without it."""
@@ -68,6 +72,6 @@ class Ripple:
         return images - (2 * (down @ self._amounts(images) @ across.T).real).astype(np.float32)
 
     def carried(self, images: np.ndarray, warps: Warps) -> np.ndarray:
-        """Its complex amplitude in each image and plane, at the middle of the aligned frame."""
+        """Its envelope in each image and plane, as (..., 3, 3) coefficients, phased in the aligned frame."""
         shifts = (warps.matrices - np.eye(4)) @ Grid(images.shape[2:]).middle
-        return self._amounts(images)[..., 0, 0] * np.exp(1j * shifts[:, 1:3] @ self.wave)[:, None, None]
+        return self._amounts(images) * np.exp(1j * shifts[:, 1:3] @ self.wave).reshape(-1, 1, 1, 1, 1)
