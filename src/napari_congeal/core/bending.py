@@ -138,7 +138,9 @@ class Bending:
         decided, bending = evidence.mean(0)
         if self.chosen:
             return self
-        best = np.clip(max(decided, 0.1) / (bending + 1e-30), self.stiffness / 10, self.stiffness * 10)
+        # Noise alone scatters the bending like a χ². Within a standard deviation of that, prefer the stiffer.
+        decided = max(decided, 0.1) + math.sqrt(2 * max(decided, 0) / len(evidence))
+        best = np.clip(decided / (bending + 1e-30), self.stiffness / 10, self.stiffness * 10)
         return replace(self, stiffness=float(np.clip(best, _SOFTEST * np.prod(self.knots.shape), 1e6)))
 
     def like(self, other: "Bending") -> bool:

@@ -94,9 +94,16 @@ class System:
 
     @cached_property
     def _probes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Random signs for traces, and R times them. Images take turns, so that errors average out."""
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.order), 16 * 4))
-        return signs.T.reshape(16, 4, -1), (self.energy @ signs).T.reshape(16, 4, -1)
+        """16 sets of vectors z, for which Σ zᵀ A z estimates the trace of any A; and R times them.
+
+        The data decide little but the affine part of a stiff spline, and random signs would measure that
+        badly. So that part is taken exactly. Images take turns at the sets, so that errors average out.
+        """
+        linear = np.linalg.qr(self.knots.points()[:, [*self.axes, 3]])[0].T
+        affine = np.kron(np.eye(len(self.axes)), linear)[:, self.order]
+        signs = np.random.default_rng(0).choice([-1, 1], (16, 3, len(self.order))) / np.sqrt(3)
+        probes = np.concatenate([np.tile(affine, (16, 1, 1)), signs - signs @ affine.T @ affine], 1)
+        return probes, (probes.reshape(-1, len(self.order)) @ self.energy).reshape(probes.shape)
 
     def solve(
         self,
@@ -111,18 +118,18 @@ class System:
 
         `tensors` is (B, axes, axes, *tiles.shape). `pulls` and `now` are (B, axes, *knots.shape).
         """
-        (taken, places, energy), (signs, bent) = self._band, self._probes
+        (taken, places, energy), (sets, bent) = self._band, self._probes
         now, pulls = (each.reshape(len(now), -1)[:, self.order] for each in (now, pulls))
         change, decided = pulls - stiffness * (self.energy @ now.T).T, np.empty(len(now))
-        band, right = np.empty_like(energy), np.empty((5, len(self.order)))
+        band, right = np.empty_like(energy), np.empty((1 + sets.shape[1], len(self.order)))
         for i, tensor in enumerate(tensors):
-            sums, probes = separable(tensor, _pairs(self.knots, tiles)), signs[i % len(signs)]
+            sums, probes = separable(tensor, _pairs(self.knots, tiles)), sets[i % len(sets)]
             _assemble(energy.ravel(), stiffness, sums.ravel(), taken, places, band.ravel())
             band[:, 0] += (damping := 1 / cell**2 + 1e-11 * band[:, 0].max())
             right[0], right[1:] = change[i], probes
             _solve_banded(band, right)
-            prior = np.vdot(stiffness * bent[i % len(signs)] + damping * probes, right[1:]) / len(probes)
-            change[i], decided[i] = right[0], len(self.order) - prior
+            prior = np.vdot(stiffness * bent[i % len(sets)] + damping * probes, right[1:])
+            change[i], decided[i] = right[0], np.vdot(probes, probes) - prior
         after = (now + change).T
         return change[:, self.numbers], decided, (after * (self.energy @ after)).sum(0)
 

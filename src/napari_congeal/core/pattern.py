@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from scipy import fft, ndimage
 
+from .coefficients import PREFILTER
 from .consensus import Consensus
 from .filters import blur, correlate, in_plane
 from .fit import Fit
@@ -13,7 +14,6 @@ from .gaps import fill
 from .grid import Grid
 from .parallel import Steps, add_up
 from .pyramid import Pyramid, Reader
-from .resample import PREFILTER
 from .stack import Block
 
 _CURVATURE = np.array([1, -2, 1]) / np.sqrt(6)  # leaves white noise as it is, and little of a scene

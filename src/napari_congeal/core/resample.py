@@ -1,13 +1,12 @@
 """Sampling blocks of images at warped positions, with linear or cubic B-spline weights."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from .filters import SAME, in_plane, mirrored
-from .gaps import fill, has_gaps, readable
+from .coefficients import PAD, REACH, pad, prefiltered
+from .gaps import fill, has_gaps
 from .jit import inlined, jit
 from .simd import (
     WIDTH,
@@ -26,11 +25,6 @@ from .simd import (
     store_some,
 )
 
-_PAD = 2
-# The inverse of the cubic B-spline's [1, 4, 1] / 6, cut where it falls under float32's precision.
-_POLE, _REACH = np.sqrt(3) - 2, 12
-PREFILTER = np.sqrt(3) * _POLE ** np.abs(np.arange(-_REACH, _REACH + 1))
-PREFILTER /= PREFILTER.sum()
 _NOTHING = np.empty((0, 0, 0, 0, 0), np.float32)
 
 
@@ -49,7 +43,7 @@ def _weights(t: Any, cubic: bool) -> tuple[Any, ...]:
 @inlined
 def _inside(position: Any, size: int, margin: float) -> tuple[Any, Any]:
     """The nearest positions within an axis, and NaN for those that had to move."""
-    inside = min(max(position, margin), size - 2 * _PAD - 1 - margin)
+    inside = min(max(position, margin), size - 2 * PAD - 1 - margin)
     return inside, if_less(0, abs(inside - position), np.nan, position - position)
 
 
@@ -62,7 +56,7 @@ def _shared(position: Any) -> tuple[int, int, Any]:
     ends = min(repeat(every(position, 15, WIDTH), WIDTH), repeat(every(position, 0, WIDTH), WIDTH))
     first = floor(min(max(ends, -(2**24)), 2**24))  # which is an integer, whatever the position
     t = position - first
-    return int(head(first)) + _PAD - 1, 6 if any_less(1, abs(t - 1)) else 4 + any_less(1, t), t
+    return int(head(first)) + PAD - 1, 6 if any_less(1, abs(t - 1)) else 4 + any_less(1, t), t
 
 
 @inlined
@@ -110,7 +104,7 @@ def _sample(
     for c in range(images * channels):
         i, base, k, j = c // channels, c * depth * area, 0, -1
         last = (i + 1) * field.shape[1] - 1
-        corner = base + (_PAD - 1) * (deep * area + width + 1)  # the first tap of position 0
+        corner = base + (PAD - 1) * (deep * area + width + 1)  # the first tap of position 0
         zk, zj, zx, zc = matrices[i, 0, 0], matrices[i, 0, 1], matrices[i, 0, 2], matrices[i, 0, 3]
         yk, yj, yx, yc = matrices[i, 1, 0], matrices[i, 1, 1], matrices[i, 1, 2], matrices[i, 1, 3]
         xk, xj, xx, xc = matrices[i, 2, 0], matrices[i, 2, 1], matrices[i, 2, 2], matrices[i, 2, 3]
@@ -186,11 +180,11 @@ class Sampler:
         `endless` continues the rim's values outwards, for a specimen on an empty background.
         """
         margins = [(0.5 if size > 12 else -0.2) if smooth else -0.5 for size in block.shape[2:]]
-        gaps = _padded(block) if has_gaps(block) else _NOTHING
+        gaps = pad(block) if has_gaps(block) else _NOTHING
         if order == 3 and not smooth:
-            coefficients = _prefiltered(fill(block, _REACH + 4) if len(gaps) else block)
+            coefficients = prefiltered(fill(block, REACH + 4) if len(gaps) else block)
         else:  # a sample that is nearest to a value has its taps within two pixels of it, along each axis
-            coefficients = fill(gaps, 4 + 2 * (block.shape[2] > 1)) if len(gaps) else _padded(block)
+            coefficients = fill(gaps, 4 + 2 * (block.shape[2] > 1)) if len(gaps) else pad(block)
         return cls(coefficients, gaps, (0.0, 0.0, 0.0) if endless else tuple(margins), endless, order == 3)
 
     def __getitem__(self, index: np.ndarray) -> "Sampler":
@@ -211,71 +205,3 @@ class Sampler:
             self.endless, self.cubic, out,
         )  # fmt: skip
         return out
-
-
-@jit
-def _pad(
-    block: np.ndarray, planes: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.ndarray
-) -> None:
-    (images, depth, height, width), at = block.shape, 0
-    for i in range(images):
-        for z in planes:
-            for y in rows:
-                first = ((i * depth + z) * height + y) * width
-                for x in range(0, width, WIDTH):
-                    store_some(out, at + _PAD + x, load_some(block, first + x, width - x, 0), width - x)
-                for x in range(_PAD):
-                    out[at + x] = block[i, z, y, columns[x]]
-                    out[at + _PAD + width + x] = block[i, z, y, columns[_PAD + width + x]]
-                at += len(columns)
-
-
-def _padded(block: np.ndarray) -> np.ndarray:
-    depth, height, width = block.shape[2:]
-    rim = _PAD * (depth > 1)
-    index = mirrored(depth, rim, rim), mirrored(height, _PAD, _PAD), mirrored(width, _PAD, _PAD)
-    out = np.empty((*block.shape[:2], *map(len, index)), np.float32)
-    _pad(readable(block).reshape(-1, depth, height, width), *index, out.reshape(-1))
-    return out
-
-
-@jit
-def _blend(block: np.ndarray, steps: np.ndarray, factors: np.ndarray) -> None:
-    """For each step (a, b, c) and its factors (p, q) in turn, block[:, a] = p block[:, b] + q block[:, c]."""
-    outer, size, inner = block.shape
-    for o in range(0, outer * size, size):
-        for n in range(len(steps)):
-            a, b, c = (o + steps[n, 0]) * inner, (o + steps[n, 1]) * inner, (o + steps[n, 2]) * inner
-            p, q = factors[n, 0], factors[n, 1]
-            for x in range(0, inner, WIDTH):
-                value = load_some(block, b + x, inner - x, 0) * p + load_some(block, c + x, inner - x, 0) * q
-                store_some(block, a + x, value, inner - x)
-
-
-@lru_cache(16)
-def _recursion(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """PREFILTER on the rows of a padded axis, as a sum that runs down them and one that runs back up."""
-    row, end = mirrored(size, _REACH + 1, _PAD) + _PAD, size + _PAD - 1
-    scale = _POLE / (_POLE**2 - 1)
-    # The first sum runs in, in the padding, from far enough outside to have forgotten its start.
-    steps = [(_PAD - 1, row[k], _PAD - 1, 6, _POLE * (k > 0)) for k in range(_REACH + 1)]
-    steps += [(j, j, j - 1, 6, _POLE) for j in range(_PAD, end + 1)]
-    steps += [(end, end, row[-_PAD], scale, scale * _POLE)]
-    steps += [(j, j, j + 1, -_POLE, _POLE) for j in range(end - 1, _PAD - 1, -1)]
-    steps += [
-        (j, row[_REACH + 1 - _PAD + j], _PAD, 1, 0) for j in (*range(_PAD), *range(end + 1, end + 1 + _PAD))
-    ]
-    table = np.array(steps)
-    return table[:, :3].astype(np.intp), table[:, 3:].astype(np.float32)
-
-
-def _prefiltered(block: np.ndarray) -> np.ndarray:
-    """The padded B-spline coefficients. The recursive form is cheaper, but does not vectorise along x."""
-    depth, height = block.shape[2:4]
-    if depth > 1:
-        block = block[:, :, mirrored(depth, _PAD, _PAD)]
-    block = in_plane(block, SAME, PREFILTER, _PAD)
-    _blend(block.reshape(-1, *block.shape[3:]), *_recursion(height))
-    if depth > 1:
-        _blend(block.reshape(-1, block.shape[2], block[0, 0, 0].size), *_recursion(depth))
-    return block
