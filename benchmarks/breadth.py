@@ -216,6 +216,10 @@ def jobs(desk, images, height, width, dtype):
 
     volumes = partial(simulated, images // 3, 13, height // 2, width // 2, dtype=dtype)
     yield "rigid", lambda: aligning(desk, flat)
+    yield (
+        "rigid, ten times the images",
+        lambda: aligning(desk, simulated(10 * images, height, width, dtype=dtype)),
+    )
     yield "B-spline", lambda: aligning(desk, flat, transform="bspline")
     yield "3-D", lambda: aligning(desk, volumes(), "TZYX")
     yield "two channels", lambda: aligning(desk, np.stack([flat, flat // 2], 1), "TCYX")
@@ -281,16 +285,20 @@ def jobs(desk, images, height, width, dtype):
 def milliseconds(interfaces):
     """The least time of each. They take turns, so that a slow spell of the machine falls on all."""
     times, begun = {name: [] for name in interfaces}, time.perf_counter()
-    for turn in range(7):
+    for turn in range(4):
         if turn >= 2 and time.perf_counter() - begun > 1.5:
             break
-        for name, ready in interfaces.items():
-            action = ready()
+        # Twice running, since memory that has lain free for a second can be many times dearer to touch.
+        for name in (name for name in interfaces for _ in range(2)):
+            action = interfaces[name]()
+            if min(times[name], default=0) > 200:  # the last run's outputs may wait in a cycle
+                gc.collect()
             gc.disable()  # as timeit does: one sweep of napari's objects outlasts a small job
             start = time.perf_counter()
             action()
             times[name].append(1e3 * (time.perf_counter() - start))
             gc.enable()
+            del action
     return {name: min(values) for name, values in times.items()}
 
 
