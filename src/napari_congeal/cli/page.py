@@ -23,7 +23,7 @@ def _font(size: int) -> Any:
     """matplotlib's typeface, which has the letters of most file names. Some distributions move it."""
     package: Any = find_spec("matplotlib")
     path = Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
-    return ImageFont.truetype(path, size) if path.exists() else ImageFont.load_default(size)
+    return ImageFont.truetype(str(path), size) if path.exists() else ImageFont.load_default(size)
 
 
 def ticks(low: float, high: float, most: int, least_step: float = 0) -> dict[float, str]:

@@ -72,6 +72,7 @@ class Ensemble:
     fit: Fit
     trusted: np.ndarray  # (K,): the images that have a say
     level: int
+    evolving: bool = False  # whether distant images share nothing, as in serial sections
     variance: np.ndarray = field(init=False)  # (C,): of a typical image about the mean, at the current level
     consensus: Consensus = field(init=False)
     reports: dict[int, Report] = field(default_factory=dict)  # the last of each level
@@ -182,7 +183,9 @@ class Ensemble:
             )
         self.reports[self.level] = replace(report, moved=moved)
         self.variance = median(report.variance[trusted])
-        self.fit = _balanced(held, replace(fit, warps=warps), report.misfit, trusted, camera.use)
+        after = _balanced(held, replace(fit, warps=warps), report.misfit, trusted, camera.use)
+        # Evolving images at the lattice's rim are all of the mean there, and would talk their gains down.
+        self.fit = replace(self.fit, warps=warps) if self.evolving and family else after
 
     def expose(self) -> Steps[None]:
         """Fit the gains and backgrounds, with the warps held."""

@@ -97,6 +97,7 @@ def _begin(
         Fit.plain(family.centred(warps, trusted), camera.low, camera.span),
         trusted,
         schedule.searched,
+        bool(schedule.anchor),
     )
     yield from part(0.5, 0.6, ensemble.expose())
     # A scene that the camera's pattern half hides would lose the first steps to anything bright that moves.
@@ -128,6 +129,7 @@ def _unite(ensemble: Ensemble, schedule: Schedule, seen: Features, first: Warps)
     joined, ensemble.groups = join_groups(seen, warps, first)
     if joined is not warps:
         schedule = replace(schedule, anchor=None)  # distant images shared nothing only because of the jump
+        ensemble.evolving = False
         ensemble.fit = replace(ensemble.fit, warps=schedule.family.centred(joined, trusted))
         yield from ensemble.converge(schedule.family, 12)
     if schedule.ordered and ensemble.groups.any():
