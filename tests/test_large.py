@@ -3,7 +3,9 @@
 import os
 import pickle
 import signal
+import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
@@ -13,7 +15,9 @@ import zarr
 from moving_scenes import error, moving_scene
 
 import napari_congeal as nc
+from napari_congeal.core import source as reading
 from napari_congeal.core.align import align_steps
+from napari_congeal.core.cache import Cache, Key
 from napari_congeal.core.parallel import SERIAL_BLAS, add_up, drain, run
 from napari_congeal.core.stack import Stack
 
@@ -70,8 +74,9 @@ def test_a_long_stack_is_read_in_parts_and_an_output_reads_only_what_is_shown():
     result = nc.align(source, "translation")
     assert error(result.transforms, truth, (64, 64)) < 0.03 and max(source.reads) <= stack.size / 4
     source.reads.clear()
-    aligned = result.aligned
-    assert source.reads == []
+    assert result.aligned.shape == stack.shape and source.reads == []
+    aligned = result.transforms.apply(source)  # result.aligned would find its images in the cache
+    source.reads.clear()
     aligned[300].compute()
     assert 0 < sum(source.reads) <= stack.size / 4
 
@@ -92,6 +97,72 @@ def test_blocks_that_share_a_chunk_read_it_once():
     assert source.reads == [16 * 512 * 512] * 4
 
 
+@pytest.mark.parametrize("chunks", [None, (1, 48, 56), (3, 48, 56)])
+def test_a_small_stack_is_read_once_for_the_alignment_and_all_outputs(chunks):
+    result = nc.align(source := Recorder(STACK, chunks))
+    da.compute(result.aligned, result.templates, result.residuals)
+    assert sum(source.reads) == STACK.size
+
+
+def test_later_passes_over_a_large_stack_find_most_of_the_cache(monkeypatch):
+    for name, images in {"CACHE_BYTES": 60, "SMALL_BYTES": 1, "READ_BYTES": 2}.items():
+        monkeypatch.setattr(reading, name, images * 64)
+    monkeypatch.setattr(reading, "_CACHE", Cache(in_use=3))
+    source = Recorder(np.arange(100, dtype=np.uint8).repeat(64).reshape(100, 8, 8), (1, 8, 8))
+    stack, read = Stack(source), []
+    for limit, images in [(40, 1), (None, 3), (None, 1), (None, 7)]:
+        source.reads.clear()
+        for block in stack.blocks(limit, images * 64):
+            assert (block.read()[:, 0, 0, 0, 0] == block.index).all()
+        read.append(sum(source.reads) / 64)
+    assert read[:2] == [40, 100] and all(40 <= images <= 46 for images in read[2:])
+
+
+def test_an_array_that_has_changed_is_read_anew():
+    array = zarr.array(STACK, chunks=(1, 48, 56))
+    before = Stack(array).blocks()
+    assert (before[0].raw()[0][0, 0, 0] == STACK[0]).all()
+    array[0] = 7
+    assert (Stack(array).blocks()[0].read()[0] == 7).all()
+
+
+def test_cached_pixels_go_with_the_last_block_that_could_want_them():
+    block = Stack(zarr.array(STACK, chunks=(1, 48, 56))).blocks(size=1)[0]
+    pixels = weakref.ref(block.raw()[0].base)
+    assert pixels() is not None
+    del block
+    assert pixels() is None
+
+
+def test_a_thread_that_would_wait_reads_ahead_and_keeps_quiet_about_damage(monkeypatch):
+    monkeypatch.setattr(reading, "THREADS", 2)
+    started, ahead = threading.Event(), threading.Event()
+
+    class Slow(Recorder):
+        def __getitem__(self, key):
+            if key[0].start:
+                ahead.set()
+                raise OSError("damaged")
+            started.set()
+            assert ahead.wait(10)
+            return self.data[key]
+
+    blocks = Stack(Slow(STACK, None)).blocks(size=1)
+    with ThreadPoolExecutor(1) as other:
+        first = other.submit(blocks[0].read)
+        assert started.wait(10) and (blocks[1].read() == STACK[1]).all()
+    assert (first.result() == STACK[0]).all()
+    with pytest.raises(OSError, match="damaged"):
+        blocks[4].read()
+
+
+def test_the_cache_holds_no_more_than_its_budget():
+    cache, loaded = Cache(in_use=2), []
+    for number, share in enumerate([0.25] * 6 + [0.75, 2]):
+        loaded.append(weakref.ref(cache.get(Key("a", 0, number, share), lambda: np.zeros(1))))
+        assert sum(each() is not None for each in loaded) == [1, 2, 3, 4, 4, 4, 2, 0][number]
+
+
 @pytest.mark.parametrize("kind", ["zarr", "dask", "memmap", "list"])
 def test_a_block_travels_without_its_pixels(tmp_path, kind):
     import cloudpickle
@@ -103,7 +174,7 @@ def test_a_block_travels_without_its_pixels(tmp_path, kind):
 
 def test_a_dask_array_with_a_layer_for_each_image():
     stack = Stack(da.stack([da.full((8, 8), i, np.uint8) for i in range(120)]))
-    assert len(stack.data.dask.layers) == 1 and stack.block(7, 9).read().mean() == 7.5
+    assert len(stack.data.array.dask.layers) == 1 and stack.block(7, 9).read().mean() == 7.5
 
 
 class TestCluster:

@@ -1,21 +1,40 @@
 """Reading runs of images from whatever holds them: an array in memory, a lazy array, or a list."""
 
+import bisect
 import itertools
 import math
-import threading
 import uuid
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-import cachetools
 import numpy as np
 
+from .cache import Cache, Key
+from .parallel import THREADS
 from .portable import flattened, portable
 
 CACHE_BYTES = 144 * 2**20
+SMALL_BYTES = 2**25  # a stack of this size may be in the cache whole
 READ_BYTES = 2**22  # enough to outweigh what dask and zarr charge for a read
+_CACHE = Cache(in_use=3 * THREADS)  # a thread's slab, the one before it, and one read ahead
+
+
+class LazyArray:
+    """An array that has to be fetched or decoded. What is read stays cached no longer than this lives.
+
+    Each job makes its own, so an array that was changed between two jobs is read anew.
+    """
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.name = uuid.uuid4().hex
+        weakref.finalize(self, _CACHE.forget, self.name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.array, dtype)
 
 
 class ImageList:
@@ -53,9 +72,11 @@ def as_array(data: Any, nested: bool = False) -> Any:
         raise TypeError(f"The values must be real numbers, not {data.dtype}. Convert them with astype.")
     if any(map(math.isnan, data.shape)):
         raise ValueError("The dask array's shape is unknown. Call its compute_chunk_sizes() first.")
-    if hasattr(data, "dask") and len(data.dask.layers) > 100 and not nested:
-        return flattened(data)  # with a layer for each file, every slice would take as long as the whole
-    return data
+    if nested or isinstance(data, np.ndarray | ImageList | LazyArray):
+        return data
+    if hasattr(data, "dask") and len(data.dask.layers) > 100:
+        data = flattened(data)  # with a layer for each file, every slice would take as long as the whole
+    return LazyArray(data)
 
 
 def is_lazy(data: Any) -> bool:
@@ -71,52 +92,48 @@ class Slab:
 
     data: Any
     axis: int
-    ranges: list[range]
-    name: str = ""
-    share: float = 0.0  # of the cache; none for a slab that only one block reads
+    index: np.ndarray
+    key: Key | None = None  # none for a slab that is not cached
+    owner: LazyArray | None = None  # kept alive for lazy outputs, which can outlive their stack
+    ahead: list["Slab"] = field(default_factory=list, repr=False)
 
     def part(self) -> Any:
         """The images, still lazy if they are in a dask array."""
-        index: Any = np.concatenate(self.ranges)
+        index: Any = self.index
         if index[-1] - index[0] == len(index) - 1:
             index = slice(int(index[0]), int(index[-1]) + 1)
         return self.data[(slice(None),) * self.axis + (index,)]
 
+    def read(self, wait: bool = True) -> Any:
+        """The pixels, or None if another thread is loading them and we are not to `wait`."""
+        if self.key is None:
+            return self._load()
+        if (pixels := _CACHE.get(self.key, self._load, wait=False)) is not None or not wait:
+            return pixels
+        with suppress(Exception):  # a damaged slab is left for the block that needs it to report
+            any(slab.read(wait=False) is not None for slab in self.ahead)  # load one, rather than idle
+        return _CACHE.get(self.key, self._load)
+
+    def _load(self) -> np.ndarray:
+        return _in_memory(self.part())
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker is sent the way to these images, and nothing of the others."""
         if not (hasattr(self.data, "dask") or isinstance(self.data, np.ndarray)):
-            return Slab, (self.data, self.axis, self.ranges, self.name, self.share)
-        edges = itertools.accumulate(map(len, self.ranges), initial=0)
-        ranges = list(itertools.starmap(range, itertools.pairwise(edges)))
-        return Slab, (portable(self.part()), self.axis, ranges, self.name, self.share)
-
-
-# Neighbouring blocks are read at about the same time, and the key images in every sweep. One thread loads
-# each slab while the others wait for it.
-_CACHE: cachetools.LRUCache = cachetools.LRUCache(1.0, getsizeof=lambda entry: entry[1])
-_LOADING = threading.Condition()
-
-
-@cachetools.cached(_CACHE, key=lambda slab: slab.name, condition=_LOADING)
-def _load_shared(slab: Slab) -> tuple[np.ndarray, float]:
-    return _in_memory(slab.part()), slab.share
-
-
-def _forget(name: str) -> None:
-    with _LOADING:
-        _CACHE.pop(name, None)
+            return Slab, (self.data, self.axis, self.index, self.key)
+        return Slab, (portable(self.part()), self.axis, np.arange(len(self.index)), self.key)
 
 
 @dataclass(frozen=True)
 class SlabRun:
-    """Consecutive images of an array."""
+    """Consecutive images of an array: some rows of one slab, or of several."""
 
-    slab: Slab
-    within: slice
+    parts: list[tuple[Slab, slice]]
 
     def read(self) -> tuple[np.ndarray, None]:
-        pixels = _load_shared(self.slab)[0] if self.slab.share else _in_memory(self.slab.part())
-        return pixels[(slice(None),) * self.slab.axis + (self.within,)], None
+        axis = self.parts[0][0].axis
+        pixels = [slab.read()[(slice(None),) * axis + (rows,)] for slab, rows in self.parts]
+        return pixels[0] if len(pixels) == 1 else np.concatenate(pixels, axis, dtype=pixels[0].dtype), None
 
 
 @dataclass(frozen=True)
@@ -146,38 +163,67 @@ def runs(data: Any, axis: int, ranges: list[range]) -> list[Run]:
     """A reader for each of the ascending `ranges` of images along `axis`."""
     if isinstance(data, ImageList):
         return [ListRun(data.images[r.start : r.stop], data.shape[1:], data.dtype) for r in ranges]
-    found: list[Run] = []
-    image = math.prod(data.shape) // data.shape[axis] * data.dtype.itemsize
-    room = min(CACHE_BYTES / image, 0.75 * data.shape[axis])  # in images: never the whole stack
-    most = min(room / 2, data.shape[axis] / 4)
-    for group in _grouped(data, axis, ranges, min(READ_BYTES / image, most), most):
-        slab = Slab(data, axis, group)
-        if len(group) > 1:
-            slab.name, slab.share = uuid.uuid4().hex, sum(map(len, group)) / room
-            weakref.finalize(slab, _forget, slab.name)
-        edges = itertools.accumulate(map(len, group), initial=0)
-        found += [SlabRun(slab, slice(*pair)) for pair in itertools.pairwise(edges)]
-    return found
+    if not isinstance(data, LazyArray) or len(ranges) == 1:
+        array = data.array if isinstance(data, LazyArray) else data
+        return [SlabRun([(Slab(array, axis, _index([each])), slice(None))]) for each in ranges]
+    slabs = _slabs(data, axis, ranges)
+    firsts = [int(slab.index[0]) for slab in slabs]
+
+    def run(each: range) -> SlabRun:
+        met = slabs[bisect.bisect(firsts, each.start) - 1 : bisect.bisect_left(firsts, each.stop)]
+        return SlabRun([(slab, slice(*slab.index.searchsorted([each.start, each.stop]))) for slab in met])
+
+    return list(map(run, ranges))
 
 
-def _grouped(data: Any, axis: int, ranges: list[range], fewest: float, most: float) -> list[list[range]]:
+def _slabs(data: LazyArray, axis: int, ranges: list[range]) -> list[Slab]:
+    """Slabs that hold `ranges`. All passes over the whole stack get the same ones, whatever their blocks."""
+    count = data.shape[axis]
+    image = math.prod(data.shape) // count * data.dtype.itemsize
+    room = min(CACHE_BYTES, max(SMALL_BYTES, 0.75 * count * image)) / image  # in images
+    most = max(1, min(int(room / 2), math.ceil(count / 4)))
+    if sum(map(len, ranges)) == count:
+        chunks = itertools.starmap(range, itertools.pairwise(_chunk_edges(data.array, axis)))
+        ranges = [chunk[start : start + most] for chunk in chunks for start in range(0, len(chunk), most)]
+    groups = list(map(_index, _grouped(data.array, axis, ranges, min(READ_BYTES / image, most), most)))
+    cycle = axis, sum(map(len, groups))
+    slabs = [
+        Slab(data.array, axis, index, Key(data.name, cycle, index.tobytes(), len(index) / room), data)
+        for index in groups
+    ]
+    reach = min(THREADS, int(room / 4 / max(map(len, groups))))
+    for number, slab in enumerate(slabs):
+        slab.ahead = slabs[number + 1 : number + reach]
+    return slabs
+
+
+def _chunk_edges(array: Any, axis: int) -> list[int]:
+    """Where the chunks along an axis start, and the last one ends. With no chunks, each image is one."""
+    chunks, count = getattr(array, "chunks", None), array.shape[axis]
+    if chunks and isinstance(chunks[axis], tuple):
+        return list(itertools.accumulate(chunks[axis], initial=0))
+    return [*range(0, count, chunks[axis] if chunks else 1), count]
+
+
+def _grouped(array: Any, axis: int, ranges: list[range], fewest: float, most: float) -> list[list[range]]:
     """Put ranges together up to `fewest` images, or up to `most` if they share a chunk."""
-    chunks, count = getattr(data, "chunks", None), data.shape[axis]
-    if not chunks:
-        return [[each] for each in ranges]
-    lengths = chunks[axis] if isinstance(chunks[axis], tuple) else [chunks[axis]] * -(-count // chunks[axis])
-    chunk_of = np.repeat(np.arange(len(lengths)), lengths)
-    # dask passes a slice on to the array under a chunk, but reads the whole chunk for scattered images.
-    single = getattr(data, "npartitions", 0) == 1
+    edges = _chunk_edges(array, axis)
+    # An array with no chunks may take only slices. dask passes a slice on to the array under a chunk, but
+    # reads the whole chunk for scattered images.
+    sliced = not getattr(array, "chunks", None) or getattr(array, "npartitions", 0) == 1
     groups, size = [[ranges[0]]], len(ranges[0])
     for last, each in itertools.pairwise(ranges):
-        shared = chunk_of[last[-1]] == chunk_of[each[0]]
-        if size + len(each) > (most if shared else fewest) or (single and last.stop < each.start):
+        shared = bisect.bisect(edges, last[-1]) == bisect.bisect(edges, each[0])
+        if size + len(each) > (most if shared else fewest) or (sliced and last.stop < each.start):
             groups.append([])
             size = 0
         groups[-1].append(each)
         size += len(each)
     return groups
+
+
+def _index(ranges: list[range]) -> np.ndarray:
+    return np.fromiter(itertools.chain(*ranges), np.intp)
 
 
 def _in_memory(array: Any) -> np.ndarray:
