@@ -10,7 +10,7 @@ import numpy as np
 from . import memory
 from .layout import Layout
 from .parallel import Steps, run
-from .stack import SMALL_BLOCK, Block, Stack
+from .stack import Block, Stack
 
 Render = Callable[[Block, Sequence[str]], dict[str, np.ndarray]]  # each named output, (B, C, Z, Y, X)
 Form = tuple[Layout, np.dtype]
@@ -46,7 +46,7 @@ def _lazy(stack: Stack, render: Render, name: str, form: Form) -> Any:
 
     # Each task reads its own input. If tasks shared the input's chunks, dask would keep those alive:
     # all of them, where a chunk spans the whole of T.
-    layout, blocks, key = form[0], stack.blocks(size=SMALL_BLOCK), f"{name}-{uuid.uuid4().hex}"
+    layout, blocks, key = form[0], stack.blocks(), f"{name}-{uuid.uuid4().hex}"
     graph: dict[Any, Any] = {f"render-{key}": DataNode(f"render-{key}", render)}
     for number, block in enumerate(blocks):
         at = (key, *(number if letter == "T" else 0 for letter in layout.axes))
