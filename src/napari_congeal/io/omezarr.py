@@ -16,7 +16,7 @@ from ..core.parallel import THREADS
 from .stored import BATCH_BYTES, Refused, Scales, Stored, reading
 from .units import unit_of
 
-_CHUNK_BYTES = 2**19  # small images share a chunk, or the store would be mostly files
+_CHUNK_BYTES = 2**21  # images share a chunk, since each file and its folders have a price
 _UPDATES = 50
 _COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
 
@@ -101,7 +101,9 @@ def write_zarr(
     _, arrays = prepare_image(
         path, image, layout, chunks=tuple(chunks), writer="zarr", compression="blosc-lz4"
     )
-    target: Any = arrays["0"]
+    made: Any = arrays["0"]
+    # zarr would search every chunk for the fill value on its one thread, which takes as long as writing.
+    target: Any = zarr.Array(zarr.AsyncArray(made.metadata, made.store_path, {"write_empty_chunks": True}))
 
     lazy = hasattr(data, "dask")
     if lazy:  # each task fills whole chunks, so that none needs a lock
