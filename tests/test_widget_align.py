@@ -193,6 +193,15 @@ def test_a_second_widget_becomes_a_tab(qtbot, real_viewer):
     qtbot.waitUntil(lambda: first.parentWidget().tabifiedDockWidgets(first) == [second])
 
 
+def test_a_dock_opens_wide_enough_for_its_title(qtbot, real_viewer):
+    real_viewer.window.resize(1366, 768)
+    real_viewer.show()
+    dock = real_viewer.window.add_dock_widget(ApplyWidget(real_viewer), name="A long title " * 4)
+    label = dock.titleBarWidget().title
+    text = label.fontMetrics().horizontalAdvance(label.text())
+    qtbot.waitUntil(lambda: dock.width() > label.width() >= text)
+
+
 def test_the_window_follows_a_run_and_a_map_gets_its_colour_bar_when_shown(real_viewer):
     layers, window = real_viewer.layers, real_viewer.window._qt_viewer
     other = real_viewer.add_points(ndim=3)

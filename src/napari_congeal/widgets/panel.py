@@ -6,7 +6,7 @@ from typing import Any
 from magicgui.widgets import ComboBox, Container, Label, Widget
 from napari.components import ViewerModel
 from napari.layers import Layer
-from qtpy.QtCore import QTimer
+from qtpy.QtCore import Qt, QTimer
 from qtpy.QtGui import QColor, QIcon, QPixmap
 from qtpy.QtWidgets import (
     QComboBox,
@@ -88,7 +88,7 @@ class Panel(Container):
         self.native.setObjectName(_PANEL)
         self._docked = QTimer(self.native)  # napari places the dock only after it has put the widget in it
         self._docked.setSingleShot(True)
-        self._docked.timeout.connect(self._join_tabs)
+        self._docked.timeout.connect(self._settle)
         self.native_parent_changed.connect(self._follow_parent)
 
     def lay_out(self, *rows: Row) -> None:
@@ -134,15 +134,23 @@ class Panel(Container):
         else:
             self._docked.start()
 
-    def _join_tabs(self) -> None:
-        """Become a tab beside another of our panels: one above the other, neither fits a small screen."""
+    def _settle(self) -> None:
         dock: Any = self.native.parentWidget()
         if isinstance(dock, QDockWidget) and isinstance(window := dock.parentWidget(), QMainWindow):
-            area = window.dockWidgetArea
-            for other in window.findChildren(QDockWidget):
-                beside = other.isVisible() and not other.isFloating() and area(other) == area(dock)
-                if other is not dock and beside and other.findChild(QWidget, _PANEL):
-                    window.tabifyDockWidget(other, dock)
-                    dock.show()
-                    dock.raise_()
-                    return
+            _join_tabs(window, dock)
+            # Qt sizes a dock for its content alone, and napari adds the plugin's name to the title.
+            title: Any = dock.titleBarWidget()
+            if title and (short := title.layout().sizeHint().width() - title.width()) > 0:
+                window.resizeDocks([dock], [dock.width() + short], Qt.Orientation.Horizontal)
+
+
+def _join_tabs(window: QMainWindow, dock: QDockWidget) -> None:
+    """Become a tab beside another of our panels: one above the other, neither fits a small screen."""
+    area = window.dockWidgetArea
+    for other in window.findChildren(QDockWidget):
+        beside = other.isVisible() and not other.isFloating() and area(other) == area(dock)
+        if other is not dock and beside and other.findChild(QWidget, _PANEL):
+            window.tabifyDockWidget(other, dock)
+            dock.show()
+            dock.raise_()
+            return
