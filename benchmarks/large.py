@@ -14,12 +14,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import dask.array as da
+import imagecodecs
 import numpy as np
 import psutil
 import zarr
 from scipy import ndimage
 
 import napari_congeal as nc
+from napari_congeal.core.parallel import each
 
 SIDE, MIB = 512, 2**20
 
@@ -51,6 +54,20 @@ def memory(name: str) -> float:
     return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(name))
 
 
+def opened(kind: str, source: zarr.Array, tiff: Path):
+    if kind == "TIFF":
+        nc.io.write_stack(tiff, source, "TYX", overwrite=True)
+        return nc.io.read_stack(tiff, lazy=True).data
+    return source[:] if kind == "numpy" else da.from_zarr(source) if kind == "dask" else source
+
+
+def decoding(path: Path) -> float:
+    """The seconds that all cores take to read and decompress every chunk once, with no zarr in between."""
+    files, start = list(path.glob("c/*/0/0")), time.perf_counter()
+    each(lambda file: len(imagecodecs.zstd_decode(file.read_bytes())), files)
+    return time.perf_counter() - start
+
+
 def measure(job: str, path: Path, limit: int) -> dict[str, float]:
     if limit:
         resource.setrlimit(resource.RLIMIT_DATA, (limit * MIB, limit * MIB))
@@ -60,7 +77,7 @@ def measure(job: str, path: Path, limit: int) -> dict[str, float]:
         path.with_name("warm.zarr"), warm.transforms.apply(zarr.array(source[:4])), "TYX", overwrite=True
     )
     del warm
-    stack = source[:] if job.startswith("numpy") else source
+    stack = opened(job.replace(",", "").split()[0], source, path.with_name("in.ome.tif"))
     ctypes.CDLL(None).malloc_trim(0)  # or the job would reuse freed memory unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start, cpu = memory("VmRSS"), time.perf_counter(), time.process_time()
@@ -119,6 +136,8 @@ def main() -> None:
         ("numpy to numpy", short, 0),
         ("numpy to numpy", 100, 0),
         ("numpy, all outputs", 100, 0),
+        ("dask to numpy", short, 0),
+        ("TIFF to numpy", short, 0),
     ]
     print("| job | frames | input, MiB | limit, MiB | seconds | CPU, s | peak, MiB | working, MiB | error |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
@@ -134,6 +153,7 @@ def main() -> None:
             )
             figures = "{seconds:.2f} | {cpu:.2f} | {peak:.0f} | {beyond:.0f} | {error:.4f}".format(**row)
             print(f"| {job} | {count} | {count / 2:.0f} | {limit or ''} | {figures} |", flush=True)
+        floor = min(decoding(Path(folder, f"{short}.zarr")) for _ in range(3))
         sent = traffic(Path(folder, f"{short}.zarr"))
     print("\n| comparison | measured | target |\n|---|--:|--:|")
     for name, value, target in [
@@ -141,6 +161,9 @@ def main() -> None:
         ("time, long over short", rows[1]["seconds"] / rows[0]["seconds"], 11),
         ("time, zarr input over numpy, written to zarr", rows[0]["seconds"] / rows[2]["seconds"], 1.5),
         ("time, zarr input over numpy, kept in memory", rows[3]["seconds"] / rows[4]["seconds"], 1.5),
+        ("the same for a dask array of the zarr", rows[7]["seconds"] / rows[4]["seconds"], 1.5),
+        ("the same for TIFF", rows[8]["seconds"] / rows[4]["seconds"], 1.5),
+        ("seconds to decode the short stack once", floor, ""),
         ("working memory over the input, 100 frames", rows[5]["beyond"] / 50, 2),
         ("the same with all outputs", rows[6]["beyond"] / 50, 2),
         ("milliseconds to show one aligned frame of the long stack", rows[1]["frame"], 100),
