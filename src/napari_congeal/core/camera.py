@@ -12,10 +12,12 @@ from .filters import blur, correlate
 from .gaps import fill, has_gaps
 from .grid import Grid
 from .jit import jit
+from .locate import features
 from .parallel import Steps, run
 from .pattern import Spectrum, middle, roughness
 from .pyramid import Reader, reduce
 from .ripple import Ripple
+from .shading import flattened
 from .stack import Block, Stack
 
 _SLOPE = np.array([-1, 0, 1]) / 2
@@ -31,6 +33,7 @@ class Camera:
     noise: np.ndarray  # the variance of a pixel, in scaled units
     detail: np.ndarray  # for each level, the gradient energy of the scene
     endless: bool  # whether the images' rims are all one empty level, which then goes on outside them
+    shaded: bool  # whether uneven light outweighs the scene
     reader: Reader
     spectra: dict[tuple[int, int], Spectrum]  # of the fixed pattern, for each (channel, plane) that has one
     frame: np.ndarray | None  # (Z, Y, X): True where something stays put while the scene seems to move
@@ -46,6 +49,10 @@ class Camera:
         return tuple(
             axis for axis in (-2, -1) if any(spectrum.lines[axis] for spectrum in self.spectra.values())
         )
+
+    def features(self, images: np.ndarray, even: bool = True) -> np.ndarray:
+        """What the search over all shifts compares."""
+        return features(flattened(images) if self.shaded else images, self.use, self.stripes, even)
 
     def explains(self, variance: np.ndarray, level: Grid) -> bool:
         """Whether a residual `variance` on a level is little more than noise."""
@@ -118,7 +125,7 @@ def _frame(images: np.ndarray, noise: float) -> np.ndarray | None:
         steady / np.median((steady + changing)[textured]),
         np.maximum(changing - floor, floor / 4) / curvature,
     )
-    edges = (strength > 4) & (motion < min(usual / 12, 0.1))
+    edges = (strength > 1) & (motion < min(usual / 12, 0.1))
     if not edges.any():
         return None
     square = np.ones((1, 3, 3), bool)
@@ -143,6 +150,10 @@ class _Glimpse(NamedTuple):
     rims: np.ndarray  # (B, C, n)
     thumbnails: np.ndarray
     detail: list[np.ndarray]  # the middle of the first image, at each level
+
+
+def _joined(parts: list[_Glimpse], *names: str) -> list[np.ndarray]:
+    return [np.concatenate([getattr(part, name) for part in parts]) for name in names]
 
 
 def _glimpse(blocks: list[Block], read: Reader, levels: list[Grid], small: int) -> _Glimpse:
@@ -202,15 +213,19 @@ def _faults(
     return pattern if faulty or spectra else None, spectra
 
 
-def _padding(rims: np.ndarray, crops: np.ndarray) -> np.ndarray | None:
+def _padding(rims: np.ndarray, crops: np.ndarray, values: np.ndarray) -> np.ndarray | None:
     """The one value of much of the rims and hardly any of the middle, as an earlier alignment leaves it.
 
-    A rim that is nearly all one value is a specimen's background instead, and its outline counts.
+    A rim that is nearly all one value is a specimen's background instead, and its outline counts, unless that
+    is the very same in every image.
     """
-    values, counts = np.unique(rims[:, 0][np.isfinite(rims[:, 0])], return_counts=True)
-    if not 0.05 < counts.max(initial=0) / rims[:, 0].size < 0.85:
+    levels, counts = np.unique(rims[:, 0][np.isfinite(rims[:, 0])], return_counts=True)
+    if (share := counts.max(initial=0) / rims[:, 0].size) < 0.05:
         return None
-    image, place = np.argwhere(rims[:, 0] == values[counts.argmax()])[0]
+    filled = values[:, 0] == levels[counts.argmax()]
+    if share > 0.85 and (filled != filled[0]).any():
+        return None
+    image, place = np.argwhere(rims[:, 0] == levels[counts.argmax()])[0]
     height, width = (size // 4 for size in crops.shape[-2:])
     inner = crops[:, 0, :, height : -height or None, width : -width or None]
     return rims[image, :, place] if np.mean(inner == rims[image, 0, place]) < 0.002 else None
@@ -224,6 +239,14 @@ def _range(values: np.ndarray, mean: np.ndarray) -> tuple[float, float]:
     least, low, high, most = ordered[[0, len(ordered) // 1000, -1 - len(ordered) // 1000, -1]].tolist()
     # A sparse scene may lie wholly past the quantiles, or be missed by the sample.
     return low, max(high - low, (most - least) / 20, (float(mean.max()) - low) / 20) or 1
+
+
+def _shaded(images: np.ndarray) -> bool:
+    some = images[:: -(-len(images) // 3), None]
+    whole, rest = (
+        np.nan_to_num(each - np.nanmean(each, (2, 3, 4), keepdims=True)) for each in (some, flattened(some))
+    )
+    return bool((whole**2).sum() > 2 * (rest**2).sum())
 
 
 def _detail(images: np.ndarray) -> float:
@@ -250,19 +273,14 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
         return fill(mean) if has_gaps(mean) else mean, parts
 
     mean, parts = yield from look(Reader())
-    if (
-        padding := _padding(
-            *(np.concatenate([getattr(part, name) for part in parts]) for name in ("rims", "crops"))
-        )
-    ) is not None:
+    padding = _padding(*_joined(parts, "rims", "crops", "values"))
+    if padding is not None:
         mean, parts = yield from look(Reader(None, padding))
     noise = roughness(np.concatenate([part.crops for part in parts]))
     pattern, spectra = _faults(mean, noise, sum(len(block.index) for block in blocks))
     if pattern is not None:
         mean, parts = yield from look(Reader(pattern, padding))
-    values, rims, thumbnails = (
-        np.concatenate([getattr(part, name) for part in parts]) for name in ("values", "rims", "thumbnails")
-    )
+    values, rims, thumbnails = _joined(parts, "values", "rims", "thumbnails")
     low, span = np.array([_range(values[:, c], mean[c]) for c in range(len(use))], float).T
     noise, weights = noise / span**2, (use / span).astype(np.float32)
     rims = rims.swapaxes(0, 1).reshape(len(use), -1)
@@ -283,6 +301,7 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
         noise,
         detail - 0.1 * np.array(floors),
         endless,
+        _shaded(np.tensordot(weights, thumbnails, (0, 1))),
         Reader(pattern, padding),
         spectra,
         frame,

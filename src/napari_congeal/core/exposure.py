@@ -10,6 +10,7 @@ from .grid import Grid
 from .jit import jit
 from .lanes import LANES, lanes, padded, vectors
 from .matrices import invert
+from .shading import quadratics
 from .simd import spread, total
 from .tiles import Summary, Tiles
 
@@ -23,23 +24,18 @@ class Exposure(NamedTuple):
 
 @lru_cache(8)
 def _quadratics(tiles: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """A basis of quadratic forms (n, 16), of which the last is 1, and their values (n, tiles)."""
-    extent = np.multiply(tiles.shape, tiles.step)
-    unit = Grid(tiles.shape, tuple(tiles.origin + extent / 2), tuple(extent / 2)).inverse
-    axes = [axis for axis, size in enumerate((*tiles.shape, 3)) if size > 2]
-    rows, columns = np.array([(a, b) for a in axes for b in axes if a <= b]).T
-    forms, points = unit[rows, :, None] * unit[columns, None, :], (unit @ tiles.points().T).astype(np.float32)
-    return (forms + forms.swapaxes(1, 2)).reshape(-1, 16) / 2, padded(points[rows] * points[columns])
+    forms, terms = quadratics(tiles)
+    return forms, padded(terms)
 
 
 @jit
 def _regress(
-    means: np.ndarray, s: Summary, noise: np.ndarray, forms: np.ndarray, quadratics: np.ndarray,
+    means: np.ndarray, s: Summary, noise: np.ndarray, forms: np.ndarray, terms: np.ndarray,
     normal: np.ndarray, work: np.ndarray, changes: np.ndarray, levels: np.ndarray, gains: np.ndarray,
     backgrounds: np.ndarray,
 ) -> None:  # fmt: skip
     (images, channels, tiles), size = levels.shape[:3], len(forms)
-    mean, term, level = lanes(means), lanes(quadratics), lanes(levels)
+    mean, term, level = lanes(means), lanes(terms), lanes(levels)
     for i in range(images):
         for c in range(channels):
             for a in range(size - 1, -1, -1):

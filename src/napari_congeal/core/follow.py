@@ -12,7 +12,7 @@ from .consensus import Consensus
 from .descent import descend, tile_side
 from .fit import Fit
 from .gauss_newton import Report
-from .locate import FOUND, SURE, Target, features
+from .locate import FOUND, SURE, Target
 from .parallel import Steps, run
 from .pyramid import Reader, reduce, reduced
 from .resample import Sampler
@@ -48,7 +48,7 @@ class Course:
         means = reduce(reference.mean[None], grids)
         shape, grid = schedule.levels[schedule.located].shape, grids[schedule.located]
         origin = (np.array(grid.origin) - schedule.levels[schedule.located].origin) / grid.step
-        target = Target.of(features(means[schedule.located], camera.use, camera.stripes), origin, shape)
+        target = Target.of(camera.features(means[schedule.located]), origin, shape)
         means[1:] = [Sampler.of(m, smooth=True)(np.eye(4)[None], m.shape[2:]) for m in means[1:]]
         wanted = schedule.stages(reference.lattice, reference.stiffness)
         stages = []
@@ -83,7 +83,7 @@ class Course:
         if schedule.searches:
             matrices, step = fit.warps.matrices.copy(), schedule.levels[schedule.located].step
             shifts, score = self.target.find(
-                features(images[schedule.located], use, self.camera.stripes), matrices[:, :3, 3] / step
+                self.camera.features(images[schedule.located]), matrices[:, :3, 3] / step
             )
             matrices[score > self.enough, :3, 3] = shifts[score > self.enough] * step
             fit = replace(fit, warps=Warps(matrices))

@@ -26,6 +26,12 @@ class Features(NamedTuple):
         grid = warps.lattice(self.pixels, spare=0)
         return np.nan_to_num(warps.sample(Sampler.of(self.images, order=1), grid, self.pixels), copy=False)
 
+    def agreement(self, warps: Warps) -> float:
+        """The mean correlation of two images where they overlap."""
+        placed = self.placed(warps)
+        squares, count = (placed**2).sum(0), (placed != 0).sum(0)
+        return float((placed.sum(0) ** 2 - squares).sum() / ((count - 1) * squares).sum().clip(1e-9))
+
 
 def _from_largest(labels: np.ndarray, clear: np.ndarray) -> np.ndarray:
     return np.where(clear & (labels != np.bincount(labels[clear], minlength=1).argmax()), labels + 1, 0)
@@ -93,8 +99,11 @@ def stretches(features: Features, warps: Warps) -> np.ndarray:
     return _from_largest(np.append(0, broken.cumsum()), np.ones(len(warps), bool))
 
 
-def _best_overlay(main: np.ndarray, group: np.ndarray, least: float) -> np.ndarray:
-    """The shift at which two (C, Z, Y, X) sums correlate best, however little beyond `least` they share."""
+def _best_overlay(main: np.ndarray, group: np.ndarray, least: float) -> tuple[np.ndarray, float]:
+    """The shift at which two (C, Z, Y, X) sums correlate best, however little beyond `least` they share.
+
+    Also returns the part of the way from their present correlation to 1 that it goes.
+    """
     size = np.array([2 * n - 1 for n in main.shape[1:]])
 
     def overlaid(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -105,7 +114,8 @@ def _best_overlay(main: np.ndarray, group: np.ndarray, least: float) -> np.ndarr
     alike = overlaid(main, group) / np.sqrt(energy) * (overlaid(here, there) > least * len(main))
     shift = (np.unravel_index(alike.argmax(), alike.shape) + size // 2) % size - size // 2
     # Only the same scene correlates this well. A specimen that has changed is no reason to tear the stack.
-    return shift * np.isin(range(3), Grid(main.shape[1:]).free) * (alike.max() > max(0.65, alike[0, 0, 0]))
+    shift *= np.isin(range(3), Grid(main.shape[1:]).free) * (alike.max() > 0.65)
+    return shift, (alike.max() - alike[0, 0, 0]) / (1.001 - alike[0, 0, 0])
 
 
 def join_groups(features: Features, warps: Warps, first: Warps) -> tuple[Warps, np.ndarray]:
@@ -120,15 +130,20 @@ def join_groups(features: Features, warps: Warps, first: Warps) -> tuple[Warps, 
     for members in [labels == label for label in largest]:
         for start in (first, warps):
             placed, move = features.placed(start), np.eye(4)
-            shift = _best_overlay(placed[(labels == 0) & ~members].sum(0), placed[members].sum(0), least)
+            shift, gain = _best_overlay(
+                placed[(labels == 0) & ~members].sum(0), placed[members].sum(0), least
+            )
             # A far shift that tears matching neighbours apart has only laid one spot upon another.
             far = np.maximum(1 - np.abs(shift) / features.pixels.shape, 0).prod() < 0.25
-            if np.abs(shift).max() <= 1 or (far and _seamless(_links(features, warps), members)):
+            torn = np.diff(members).sum() > 2 or _seamless(_links(features, warps), members)
+            if np.abs(shift).max() <= 1 or (far and torn):
                 continue
             move[:3, 3] = shift * features.pixels.step
             moved = Warps(np.where(members[:, None, None], start.matrices @ move, start.matrices))
             after = _groups(features, moved, True)
-            if np.count_nonzero(after) < np.count_nonzero(labels) - members.sum() / 2:
+            united = np.count_nonzero(after) < np.count_nonzero(labels) - members.sum() / 2
+            # Debris that lingers keeps each group more like itself, even in the right place.
+            if united or (gain > 0.25 and not far):
                 first = warps = moved
                 labels = after
                 break

@@ -12,7 +12,7 @@ from .camera import Camera
 from .ensemble import Ensemble
 from .fit import Fit
 from .groups import Features, join_groups, stretches
-from .locate import FOUND, Located, features, locate, turn
+from .locate import FOUND, Located, locate, turn
 from .order import linked
 from .parallel import Steps, part
 from .pattern import refined
@@ -21,6 +21,7 @@ from .ranks import median
 from .retry import retry
 from .ripple import Ripple
 from .schedule import Schedule
+from .shading import shading
 from .stack import Stack
 from .strays import without_strays
 from .warps import Warps
@@ -42,9 +43,7 @@ def _locate(
     for level, even in product(range(schedule.located, -1, -1), (True, False)):
         if best and (best[0] > 2 * FOUND or math.prod(pyramid.levels[level].shape) > 300**2):
             break
-        parts = yield from pyramid.map(
-            level, partial(features, use=camera.use, stripes=camera.stripes, even=even)
-        )
+        parts = yield from pyramid.map(level, partial(camera.features, even=even))
         found = yield from locate(images := np.concatenate(parts))
         if best is None or median(found.scores) > best[0] + 1:
             best = median(found.scores), level, images, found
@@ -87,37 +86,66 @@ def _begin(
         0, 0.3, Pyramid.build(stack, stack.blocks(key_count(stack)), schedule.levels, reader)
     )
     warps = Warps(start.matrices[pyramid.index]) if start else Warps.identity(len(pyramid.index))
-    found, family, searches = np.ones(len(warps), bool), schedule.family, schedule.searches and not start
+    found, searches = np.ones(len(warps), bool), schedule.searches and not start
     if searches:
         schedule, warps, found, seen = yield from part(0.3, 0.5, _locate(pyramid, schedule, camera))
     trusted = found if found.sum() >= max(2, len(found) / 4) else np.ones_like(found)
-    ensemble = Ensemble(
-        pyramid,
-        camera,
-        Fit.plain(family.centred(warps, trusted), camera.low, camera.span),
-        trusted,
-        schedule.searched,
-        bool(schedule.anchor),
-    )
-    yield from part(0.5, 0.6, ensemble.expose())
+    ensemble = yield from part(0.5, 0.6, _exposed(pyramid, schedule, camera, warps, trusted))
     # A scene that the camera's pattern half hides would lose the first steps to anything bright that moves.
     if camera.spectra and not masked and ensemble.report.rejected.mean() > 0.02:
         reader = yield from part(0.6, 0.6, _blind_to_strays(ensemble))
         return (yield from _begin(stack, given, camera, reader, start, masked=True))
+    yield from part(0.6, 1, _descend(ensemble, schedule, searches))
+    if searches and schedule.settings.stages == "both":
+        # On coarse levels, uneven light and bright spots can outweigh a scene that the search saw clearly.
+        finer = schedule
+        while finer.located and _spoiled(ensemble.fit.warps, warps, seen):
+            finer = replace(finer, located=finer.located - 1, smoothest=finer.located - 1)
+            other = yield from part(1, 1, _exposed(pyramid, finer, camera, warps, trusted))
+            yield from part(1, 1, _descend(other, finer, searches))
+            if seen.agreement(other.fit.warps) > seen.agreement(ensemble.fit.warps):
+                schedule, ensemble = finer, other
+        schedule = yield from part(1, 1, _unite(ensemble, schedule, seen, warps))
+        if not schedule.anchor and (yield from part(1, 1, retry(ensemble, schedule, seen, warps))):
+            yield from part(1, 1, ensemble.converge(schedule.family, 12))
+    return schedule, ensemble
+
+
+def _exposed(
+    pyramid: Pyramid, schedule: Schedule, camera: Camera, warps: Warps, trusted: np.ndarray
+) -> Steps[Ensemble]:
+    """The images at their first warps, with their gains and backgrounds."""
+    fit = Fit.plain(schedule.family.centred(warps, trusted), camera.low, camera.span)
+    if camera.shaded:  # or the consensus would hold it, and every image would match that wherever it lay
+        call = partial(shading, pixels=pyramid.levels[schedule.searched])
+        forms = np.concatenate((yield from pyramid.map(schedule.searched, call)))
+        forms[..., 3, 3] -= camera.span / 2
+        matrices = fit.warps.matrices[:, None]
+        fit = replace(fit, background=matrices.swapaxes(2, 3) @ forms @ matrices)
+    ensemble = Ensemble(pyramid, camera, fit, trusted, schedule.searched, bool(schedule.anchor))
+    yield from ensemble.expose()
+    return ensemble
+
+
+def _descend(ensemble: Ensemble, schedule: Schedule, searches: bool) -> Steps[None]:
+    """The coordinate search, and Gauss-Newton on the coarse levels."""
     rounds = 0
-    while searches and rounds < 10 and (yield from part(0.6, 0.7, ensemble.search(family, 1.0))) > 0.5:
+    while (
+        searches and rounds < 10 and (yield from part(0, 0.25, ensemble.search(schedule.family, 1.0))) > 0.5
+    ):
         rounds += 1
     # Images that are unlike each other, or were far apart, need the smoothest level's long reach.
     far = rounds or not searches or median(ensemble.report.match) < 0.9
     for level in dict.fromkeys([schedule.searched if far else schedule.located, schedule.located]):
         ensemble.go_to(level)
         if schedule.settings.stages != "search":
-            yield from part(0.7, 1, ensemble.converge(family, 12))
-    if searches and schedule.settings.stages == "both":
-        schedule = yield from part(1, 1, _unite(ensemble, schedule, seen, warps))
-        if not schedule.anchor and (yield from part(1, 1, retry(ensemble, schedule, seen, warps))):
-            yield from part(1, 1, ensemble.converge(family, 12))
-    return schedule, ensemble
+            yield from part(0.25, 1, ensemble.converge(schedule.family, 12))
+
+
+def _spoiled(warps: Warps, first: Warps, seen: Features) -> bool:
+    """Whether images have left the places where the search over all shifts put them, and agree less."""
+    moves = ((warps.inverses - first.inverses) @ seen.pixels.middle)[:, :3] / seen.pixels.step
+    return np.abs(moves - median(moves)).max() > 1 and seen.agreement(warps) < 0.97 * seen.agreement(first)
 
 
 def _unite(ensemble: Ensemble, schedule: Schedule, seen: Features, first: Warps) -> Steps[Schedule]:
@@ -149,6 +177,7 @@ def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
     # A bright counter or timestamp can swamp the variance, and noise the match: either is enough.
     return bool(
         before > 1.5 * after
+        or 1 - after > 2 * (1 - before) + 0.1
         or (still.variance - noise) @ camera.use > 2 * (ensemble.variance - noise) @ camera.use
     )
 
