@@ -37,7 +37,7 @@ class Camera:
     reader: Reader
     spectra: dict[tuple[int, int], Spectrum]  # of the fixed pattern, for each (channel, plane) that has one
     frame: np.ndarray | None  # (Z, Y, X): True where something stays put while the scene seems to move
-    ripple: Ripple | None  # a wave that may be the scanner's, or the specimen's
+    ripple: Ripple | None  # waves or stripes that may be the instrument's, or the specimen's
 
     @property
     def pattern(self) -> np.ndarray | None:
@@ -242,11 +242,18 @@ def _range(values: np.ndarray, mean: np.ndarray) -> tuple[float, float]:
 
 
 def _shaded(images: np.ndarray) -> bool:
+    """Whether a quadratic holds most of the variance of (B, Z, Y, X) images."""
     some = images[:: -(-len(images) // 3), None]
-    whole, rest = (
-        np.nan_to_num(each - np.nanmean(each, (2, 3, 4), keepdims=True)) for each in (some, flattened(some))
+    rest = flattened(some)
+    seen = np.isfinite(rest)
+    level = np.where(seen, some, 0).sum((2, 3, 4), keepdims=True) / (
+        seen.sum((2, 3, 4), keepdims=True) + 1e-9
     )
-    return bool((whole**2).sum() > 2 * (rest**2).sum())
+    return bool(((some - level)[seen] ** 2).sum() > 2 * (rest[seen] ** 2).sum())
+
+
+def _liveliness(image: np.ndarray) -> float:
+    return np.nansum(np.abs(np.diff(image[::8])))
 
 
 def _detail(images: np.ndarray) -> float:
@@ -280,20 +287,23 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
     pattern, spectra = _faults(mean, noise, sum(len(block.index) for block in blocks))
     if pattern is not None:
         mean, parts = yield from look(Reader(pattern, padding))
-    values, rims, thumbnails = _joined(parts, "values", "rims", "thumbnails")
+    values, rims, thumbnails, crops = _joined(parts, "values", "rims", "thumbnails", "crops")
     low, span = np.array([_range(values[:, c], mean[c]) for c in range(len(use))], float).T
     noise, weights = noise / span**2, (use / span).astype(np.float32)
     rims = rims.swapaxes(0, 1).reshape(len(use), -1)
     endless = bool((np.mean(abs(rims - np.median(rims, 1, keepdims=True)), 1) < 0.01 * span)[use > 0].all())
 
+    def mixed(images: np.ndarray) -> np.ndarray:
+        return np.tensordot(weights[use > 0], images[:, use > 0], (0, 1))
+
     frame, floors = None, [use @ noise * noise_gain(level) for level in levels]
     if len(thumbnails) > 3 and min(thumbnails.shape[-2:]) >= 24:
-        frame = _frame(np.tensordot(weights, thumbnails[:: -(-len(thumbnails) // 12)], (0, 1)), floors[small])
+        frame = _frame(mixed(thumbnails[:: -(-len(thumbnails) // 12)]), floors[small])
     if frame is not None:
         frame = frame[
             np.ix_(*(np.arange(n) // int(s) for n, s in zip(stack.shape, levels[small].step, strict=True)))
         ]
-    detail = [_detail(np.tensordot(weights, level, (0, 1))) for level in parts[-1].detail]
+    detail = [_detail(mixed(level)) for level in parts[-1].detail]
     return Camera(
         use,
         low,
@@ -301,9 +311,9 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
         noise,
         detail - 0.1 * np.array(floors),
         endless,
-        _shaded(np.tensordot(weights, thumbnails, (0, 1))),
+        _shaded(mixed(thumbnails)),
         Reader(pattern, padding),
         spectra,
         frame,
-        Ripple.of(np.tensordot(weights, parts[-1].crops[0], 1)[0]),
+        Ripple.of(max(mixed(crops)[:, 0], key=_liveliness), stripes=not spectra),
     )

@@ -12,7 +12,7 @@ from .consensus import Consensus
 from .descent import descend, tile_side
 from .fit import Fit
 from .gauss_newton import Report
-from .locate import FOUND, SURE, Target
+from .locate import FOUND, SURE, Target, at_any_angle
 from .parallel import Steps, run
 from .pyramid import Reader, reduce, reduced
 from .resample import Sampler
@@ -77,16 +77,37 @@ class Course:
         return Fit.join([fit for fit, _ in parts]), reports
 
     def _run(self, blocks: list[Block], fit: Fit) -> tuple[Fit, dict[int, Report]]:
-        schedule, use, reports = self.schedule, self.camera.use, {}
+        schedule, pixels = self.schedule, self.schedule.levels[self.schedule.located]
         images = reduced(blocks, self.read, schedule.levels)
-        fit = replace(fit, weight=np.zeros(len(fit)))  # they have no part in the consensus
-        if schedule.searches:
-            matrices, step = fit.warps.matrices.copy(), schedule.levels[schedule.located].step
-            shifts, score = self.target.find(
-                self.camera.features(images[schedule.located]), matrices[:, :3, 3] / step
-            )
-            matrices[score > self.enough, :3, 3] = shifts[score > self.enough] * step
-            fit = replace(fit, warps=Warps(matrices))
+        first = replace(fit, weight=np.zeros(len(fit)))  # they have no part in the consensus
+        if not schedule.searches:
+            return self._descend(images, first)
+        seen, matrices = self.camera.features(images[schedule.located]), fit.warps.matrices.copy()
+        expected = ((matrices - np.eye(4)) @ pixels.middle)[:, :3] / pixels.step
+        shifts, score = self.target.find(seen, expected)
+        matrices[:, :3, 3] += (shifts - expected) * pixels.step * (score > self.enough)[:, None]
+        fit, reports = self._descend(images, replace(first, warps=Warps(matrices)))
+        if schedule.angles == 1 or not (astray := self._astray(reports)).any():
+            return fit, reports
+        found = (
+            at_any_angle(self.target, each, schedule.spacing * pixels.step) for each in seen[astray, None]
+        )
+        turns, scores = map(np.array, zip(*found, strict=True))
+        astray[astray] = better = scores > np.maximum(score[astray] - 1, 0.8 * SURE)
+        if not better.any():
+            return fit, reports
+        matrices[astray] = pixels.matrix @ turns[better] @ pixels.inverse
+        return self._descend(images, replace(first, warps=Warps(matrices)))
+
+    def _astray(self, reports: dict[int, Report]) -> np.ndarray:
+        """The images that lie much further from the consensus than noise, or its own images, would."""
+        level, use = max(reports), self.camera.use
+        usual = next(consensus.variance for stage, consensus in self.stages if stage.level == level)
+        usual = np.maximum(usual, self.camera.noise_at(self.schedule.levels[level]))
+        return (reports[level].variance @ use > 3 * usual @ use) & (reports[level].match < 0.9)
+
+    def _descend(self, images: list[np.ndarray], fit: Fit) -> tuple[Fit, dict[int, Report]]:
+        schedule, use, reports = self.schedule, self.camera.use, {}
         for number, ((level, family, _), consensus) in enumerate(self.stages):
             pixels = schedule.levels[level]
             steps = partial(

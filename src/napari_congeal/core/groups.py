@@ -4,7 +4,7 @@ Each group then matches its own part of the consensus, so no single image looks 
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import fft
@@ -16,15 +16,27 @@ from .resample import Sampler
 from .warps import Warps
 
 
-class Features(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Features:
     """The band-passed images of the search over all shifts, and where their samples lie."""
 
     images: np.ndarray
     pixels: Grid
 
+    def __getitem__(self, index: np.ndarray) -> "Features":
+        return Features(self.images[index], self.pixels)
+
     def placed(self, warps: Warps) -> np.ndarray:
         grid = warps.lattice(self.pixels, spare=0)
         return np.nan_to_num(warps.sample(Sampler.of(self.images, order=1), grid, self.pixels), copy=False)
+
+    def links(self, warps: Warps) -> np.ndarray:
+        """The correlation of each image with the next, where they overlap."""
+        first, steps = self.images[:-1], Warps(warps.matrices[1:] @ warps.inverses[:-1])
+        second = steps.sample(Sampler.of(self.images[1:]), self.pixels, self.pixels)
+        seen = np.isfinite(second) & (first != 0) & (second != 0)
+        a, b = (np.where(seen, each, 0).reshape(len(first), -1) for each in (first, second))
+        return np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b) + 1e-9)
 
     def agreement(self, warps: Warps) -> float:
         """The mean correlation of two images where they overlap."""
@@ -74,16 +86,6 @@ def _groups(features: Features, warps: Warps, strict: bool) -> np.ndarray:
     return labels
 
 
-def _links(features: Features, warps: Warps) -> np.ndarray:
-    """The correlation of each image with the next, where they overlap."""
-    flat = features.placed(warps).reshape(len(warps), -1)
-    squares, seen = flat**2, flat != 0
-    both, one, other = (
-        np.einsum("ij,ij->i", a[1:], b[:-1]) for a, b in ((flat, flat), (squares, seen), (seen, squares))
-    )
-    return both / np.sqrt(one * other + 1e-9)
-
-
 def _seamless(links: np.ndarray, members: np.ndarray) -> bool:
     """Whether a group's images match their neighbours outside it as well as the pairs nearby match."""
     seams, others = np.flatnonzero(np.diff(members)), np.flatnonzero(~np.diff(members))
@@ -92,7 +94,7 @@ def _seamless(links: np.ndarray, members: np.ndarray) -> bool:
 
 def stretches(features: Features, warps: Warps) -> np.ndarray:
     """Labels that change only where two neighbours share far less than the pairs before and after them."""
-    links = _links(features, warps)
+    links = features.links(warps)
     around = np.pad(links, 1, "reflect")
     around = np.minimum(around[2:], around[:-2])
     broken = around - links > np.maximum(0.6 * around, 12 * median(np.abs(np.diff(links))))
@@ -104,7 +106,7 @@ def _best_overlay(main: np.ndarray, group: np.ndarray, least: float) -> tuple[np
 
     Also returns the part of the way from their present correlation to 1 that it goes.
     """
-    size = np.array([2 * n - 1 for n in main.shape[1:]])
+    size = np.array([fft.next_fast_len(2 * n - 1, True) for n in main.shape[1:]])
 
     def overlaid(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return fft.irfftn((fft.rfftn(a, size).conj() * fft.rfftn(b, size)).sum(0), size)
@@ -135,7 +137,7 @@ def join_groups(features: Features, warps: Warps, first: Warps) -> tuple[Warps, 
             )
             # A far shift that tears matching neighbours apart has only laid one spot upon another.
             far = np.maximum(1 - np.abs(shift) / features.pixels.shape, 0).prod() < 0.25
-            torn = np.diff(members).sum() > 2 or _seamless(_links(features, warps), members)
+            torn = np.diff(members).sum() > 2 or _seamless(features.links(warps), members)
             if np.abs(shift).max() <= 1 or (far and torn):
                 continue
             move[:3, 3] = shift * features.pixels.step

@@ -12,7 +12,7 @@ from .camera import Camera
 from .ensemble import Ensemble
 from .fit import Fit
 from .groups import Features, join_groups, stretches
-from .locate import FOUND, Located, locate, turn
+from .locate import FOUND, Located, features, locate, only_turned, turn
 from .order import linked
 from .parallel import Steps, part
 from .pattern import refined
@@ -21,6 +21,7 @@ from .ranks import median
 from .retry import retry
 from .ripple import Ripple
 from .schedule import Schedule
+from .seams import mended
 from .shading import shading
 from .stack import Stack
 from .strays import without_strays
@@ -51,9 +52,11 @@ def _locate(
     _, level, images, (shifts, scores, ordered, evolving) = best
     pixels, matrices = pyramid.levels[level], Warps.identity(len(scores)).matrices
     matrices[:, :3, 3] = shifts
+    if evolving and schedule.angles > 1:
+        evolving = not only_turned(images, schedule.spacing * pixels.step)
     if evolving:  # on coarse levels, distant images would find chance likenesses and drift towards them
         level = max(level - 2, 0)
-    elif schedule.settings.transform != "translation":
+    elif schedule.angles > 1:
         matrices, scores = yield from turn(images, matrices, scores, schedule.spacing * pixels.step)
     warps = Warps(pixels.matrix @ matrices @ pixels.inverse)
     return (
@@ -108,6 +111,7 @@ def _begin(
         schedule = yield from part(1, 1, _unite(ensemble, schedule, seen, warps))
         if not schedule.anchor and (yield from part(1, 1, retry(ensemble, schedule, seen, warps))):
             yield from part(1, 1, ensemble.converge(schedule.family, 12))
+            schedule = yield from part(1, 1, _unite(ensemble, schedule, seen, ensemble.fit.warps))
     return schedule, ensemble
 
 
@@ -152,9 +156,11 @@ def _unite(ensemble: Ensemble, schedule: Schedule, seen: Features, first: Warps)
     """Bring together any groups that the images have fallen into, or else take note of them."""
     warps, pixels, trusted = ensemble.fit.warps, ensemble.pixels, ensemble.trusted
     compact = math.prod(warps[trusted].lattice(pixels).shape) < 1.4 * math.prod(pixels.shape)
-    if compact and ensemble.report.match[trusted].min() > 0.95:
+    lack, ensemble.groups = 1 - ensemble.report.match[trusted], None
+    if compact and lack.max() < min(0.05, 0.005 + 3 * median(lack)):
         return schedule
-    joined, ensemble.groups = join_groups(seen, warps, first)
+    whole = yield from mended(ensemble, schedule, seen)
+    joined, ensemble.groups = join_groups(seen, whole, first if whole is warps else whole)
     if joined is not warps:
         schedule = replace(schedule, anchor=None)  # distant images shared nothing only because of the jump
         ensemble.evolving = False
@@ -183,35 +189,52 @@ def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
 
 
 def _leaves_ripple(ensemble: Ensemble, ripple: Ripple) -> Steps[bool]:
-    """Whether the images have been aligned without the wave, and it does not move with them."""
-    whole, trusted = replace(ensemble.pyramid, read=ensemble.camera.reader), ensemble.trusted
-    waves = np.concatenate((yield from whole.map(0, ripple.carried, ensemble.fit.warps)))[trusted]
-    # A wave of the scene's own moves with it, or else comes and goes across the image.
-    middle, report = waves[..., 0, 0], ensemble.report[trusted]
-    moves = np.abs(middle.sum(0)).sum() > 0.8 * np.abs(middle).sum()
-    even = np.abs(waves[..., [0, 1, 0, 2], [1, 0, 2, 0]]).sum() < 2 * np.abs(middle).sum()
-    aligned = median(report.error) * np.hypot(*ripple.wave) < 0.2 and median(report.score) > 8
-    return bool(aligned and even and not moves)
+    """Whether the images have been aligned without the ripple, and it does not move with them."""
+    pyramid, report, rows = (
+        ensemble.pyramid,
+        ensemble.report[ensemble.trusted],
+        np.flatnonzero(ensemble.trusted),
+    )
+    if not (median(report.error) < 0.3 and median(report.score) > 8):
+        return False
+    rows = rows[:: -(-len(rows) // 8)]
+    whole = replace(pyramid, read=replace(pyramid.read, cleaners=()))
+    images = yield from whole.images(0, np.isin(range(len(ensemble.fit)), rows))
+    seen = Features(
+        features(images - ripple(images, rows), ensemble.camera.use, even=False), pyramid.levels[0]
+    )
+    moved, still = (
+        1 - seen.agreement(warps) for warps in (ensemble.fit.warps[rows], Warps.identity(len(rows)))
+    )
+    return moved > min(2 * still + 0.01, 0.4)
+
+
+def _unframed(
+    stack: Stack, schedule: Schedule, camera: Camera, reader: Reader, start: Warps | None
+) -> Steps[tuple[Schedule, Ensemble]]:
+    """The coarse alignment, without the edges that stay put if the rest then moves as one."""
+    if camera.frame is not None:
+        pattern = (
+            np.zeros((stack.channels, 1, 1, 1), np.float32) if camera.pattern is None else camera.pattern
+        )
+        masked = replace(reader, pattern=np.where(camera.frame, np.float32(np.nan), pattern))
+        tried = yield from _begin(stack, schedule, camera, masked, start)
+        if (yield from _follows_scene(tried[1])):
+            return tried
+    return (yield from _begin(stack, schedule, camera, reader, start))
 
 
 def begin(
     stack: Stack, schedule: Schedule, camera: Camera, start: Warps | None
 ) -> Steps[tuple[Schedule, Ensemble]]:
-    """The coarse alignment, without what seems to be the camera's if the rest then moves as one."""
+    """The coarse alignment, without whatever proves to be the camera's."""
     if ripple := camera.ripple:
-        reader = replace(camera.reader, cleaners=(ripple,))
-        tried = yield from _begin(stack, schedule, camera, reader, start)
+        tried = yield from _unframed(
+            stack, schedule, camera, replace(camera.reader, cleaners=(ripple,)), start
+        )
         if (yield from _leaves_ripple(tried[1], ripple)):
             return tried
-    if camera.frame is not None:
-        pattern = (
-            np.zeros((stack.channels, 1, 1, 1), np.float32) if camera.pattern is None else camera.pattern
-        )
-        reader = replace(camera.reader, pattern=np.where(camera.frame, np.float32(np.nan), pattern))
-        tried = yield from _begin(stack, schedule, camera, reader, start)
-        if (yield from _follows_scene(tried[1])):
-            return tried
-    return (yield from _begin(stack, schedule, camera, camera.reader, start))
+    return (yield from _unframed(stack, schedule, camera, camera.reader, start))
 
 
 def _search_alone(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
@@ -234,7 +257,7 @@ def _link_neighbours(ensemble: Ensemble, schedule: Schedule) -> Steps[None]:
         max(pyramid.first_held, sum(math.prod(grid.shape) > 200**2 for grid in pyramid.levels)),
     )
     if vague and len(warps) == pyramid.stack.count:
-        images, report = np.concatenate((yield from pyramid.map(level, np.asarray))), ensemble.reports[level]
+        images, report = (yield from pyramid.images(level)), ensemble.reports[level]
         shared = {
             "pixels": pyramid.levels[level],
             "camera": camera,

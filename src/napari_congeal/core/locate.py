@@ -287,10 +287,20 @@ def at_any_angle(
     turns, move = np.tile(np.eye(4), (count, 1, 1)), np.eye(4)
     turns[:, 1:3, 1:3] = np.transpose([[np.cos(angles), np.sin(angles)], [-np.sin(angles), np.cos(angles)]])
     turns = np.linalg.inv(centred) @ turns @ centred
-    turned = np.nan_to_num(Sampler.of(image, 1)[np.zeros(count, int)](turns, shape))
-    shifts, scores = target.find(turned, np.zeros((count, 3)))
+    sampler, found = Sampler.of(image, 1), []
+    for some in np.array_split(turns, min(count, 1 + count * image.size // 2**20)):
+        turned = np.nan_to_num(sampler[np.zeros(len(some), int)](some, shape))
+        found.append(target.find(turned, np.zeros((len(some), 3))))
+    shifts, scores = map(np.concatenate, zip(*found, strict=True))
     move[:3, 3] = shifts[best := np.argmax(scores)]
     return turns[best] @ move, scores[best]
+
+
+def only_turned(images: np.ndarray, spacing: np.ndarray) -> bool:
+    """Whether distant images, which no shift brings together, do match at some angle."""
+    first, *others = images[np.linspace(0, len(images) - 1, 5).astype(int)[[2, 0, 1, 3, 4]], None]
+    target = Target.of(first, np.zeros(3), images.shape[2:])
+    return any(at_any_angle(target, other, spacing)[1] > 0.8 * SURE for other in others)
 
 
 def turn(

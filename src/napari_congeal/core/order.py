@@ -20,15 +20,22 @@ from .warps import Warps
 _REACH = 5  # images: motion that is quicker than this comes from neighbours, slower from the consensus
 
 
-def _link(
-    pair: np.ndarray, guess: np.ndarray, *, pixels: Grid, camera: Camera, family: Linear, variance: np.ndarray
+def link(
+    pair: np.ndarray,
+    starts: np.ndarray,
+    *,
+    pixels: Grid,
+    camera: Camera,
+    family: Linear,
+    variance: np.ndarray,
 ) -> tuple[np.ndarray, float]:
-    """The warp from the first image of a pair to the second, and their match."""
-    fit = Fit.plain(Warps(np.array([np.eye(4), guess])), camera.low, camera.span)
-    first = fit[:1].patterns(Sampler.of(pair[:1], smooth=True), pixels, pixels)
+    """The warp from the first image of a pair to the second, from the better of two starts, and the match."""
+    fit = Fit.plain(Warps(starts), camera.low, camera.span)
+    first = Fit.plain(Warps.identity(1), camera.low, camera.span).patterns(
+        Sampler.of(pair[:1], smooth=True), pixels, pixels
+    )
     consensus = Consensus.around(first, pixels, variance, camera, pixels, tile_side(pixels))
     fit.weight[:] = 0
-    # From no motion and from the guess, since either may be in the wrong basin.
     fit, report = descend(
         pair[[1, 1]],
         fit,
@@ -50,10 +57,11 @@ def linked(images: np.ndarray, warps: Warps, anchor: Warps, match: np.ndarray, *
     jitter to a smooth recording. A link counts as far as it beats the images' `match` with the consensus.
     """
     matrices = warps.matrices
-    guesses = matrices[1:] @ np.linalg.inv(matrices[:-1])
+    # From no motion and from the present guess, since either may be in the wrong basin.
+    guesses = [np.array([np.eye(4), guess]) for guess in matrices[1:] @ np.linalg.inv(matrices[:-1])]
     pairs = [images[i : i + 2] for i in range(len(guesses))]
     links, matches = map(
-        np.array, zip(*(yield from run(None, partial(_link, **shared), pairs, guesses)), strict=True)
+        np.array, zip(*(yield from run(None, partial(link, **shared), pairs, guesses)), strict=True)
     )
     weights = _REACH**2 * (matches > np.maximum(match[1:], match[:-1]))
     bands = np.array([1.0 + np.r_[weights, 0] + np.r_[0, weights], np.r_[-weights, 0]])

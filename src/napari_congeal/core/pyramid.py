@@ -129,6 +129,10 @@ class Pyramid:
         """Which of the stack's images these are."""
         return np.concatenate([block.index for block in self.blocks])
 
+    def images(self, level: int, where: np.ndarray | None = None) -> Steps[np.ndarray]:
+        """Those that `where` marks, or all."""
+        return np.concatenate((yield from self.map(level, np.asarray, where=where)))
+
     def map(
         self,
         level: int,

@@ -1,6 +1,5 @@
 """A second try for the few images that fit far worse than the rest, once the rest make a clean consensus."""
 
-import operator
 from dataclasses import replace
 
 import numpy as np
@@ -43,22 +42,21 @@ def retry(ensemble: Ensemble, schedule: Schedule, features: Features, first: War
     # A gain that has collapsed leaves no residual worth comparing with.
     residual, faded = ensemble.report.variance * fit.gain**2, (fit.gain < median(fit.gain) / 2).all(1)
     rows, good = np.flatnonzero(suspects), np.flatnonzero(~suspects)
-    images = np.concatenate(
-        (yield from ensemble.pyramid.map(ensemble.level, operator.getitem, suspects, where=suspects))
-    )
-    placed = Features(features.images[good], pixels).placed(fit.warps[good])
+    images = yield from ensemble.pyramid.images(ensemble.level, suspects)
+    placed = features[good].placed(fit.warps[good])
     origin = np.subtract(fit.warps[good].lattice(pixels, spare=0).origin, pixels.origin) / pixels.step
     target = Target.of(placed.sum(0)[None] / ((placed != 0).sum(0, np.float32) + 1), origin, pixels.shape)
     frame = median(first[good].inverses @ fit.warps.matrices[good])
     frame[:3, :3] = np.eye(3)
-    angles = 1 if schedule.settings.transform == "translation" else 48
     matrices, gain, background = fit.warps.matrices.copy(), fit.gain.copy(), fit.background.copy()
     rescued, misses = np.zeros_like(suspects), 0
     for n in np.argsort(match[rows]):
         yield 0.5
         i = rows[n]
         near = good[np.abs(good - i).argmin()]
-        found, _ = at_any_angle(target, features.images[i : i + 1], schedule.spacing * pixels.step, angles)
+        found, _ = at_any_angle(
+            target, features.images[i : i + 1], schedule.spacing * pixels.step, schedule.angles
+        )
         starts = Warps(np.array([first.matrices[i] @ frame, pixels.matrix @ found @ pixels.inverse]))
         tried, report = descend(
             images[[n, n]], replace(fit[np.array([near, near])], warps=starts, weight=np.zeros(2)),
@@ -75,6 +73,4 @@ def retry(ensemble: Ensemble, schedule: Schedule, features: Features, first: War
         elif (misses := misses + 1) > 3:  # they are only noisy, or unlike
             break
     ensemble.fit = replace(fit, warps=Warps(matrices), gain=gain, background=background)
-    if ensemble.groups is not None:
-        ensemble.groups = ensemble.groups * ~rescued
     return bool(rescued.any())

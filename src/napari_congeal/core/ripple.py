@@ -1,14 +1,20 @@
-"""A scanner's ripple: one plane wave over every image, whose phase has nothing to do with the specimen."""
+"""Plane waves or stripes over every image that have nothing to do with the specimen.
 
-from collections.abc import Iterator
+A scanner's ripple, a fibre bundle's honeycomb, a light sheet's shadows and a flickering lamp all give them.
+"""
+
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy import fft
 
-from .grid import Grid
-from .warps import Warps
+from .filters import blur, correlate
+from .gaps import has_gaps
+
+_MOST_WAVES = 3
+_SLOPE = np.array([-1, 0, 1])
 
 
 @lru_cache(8)
@@ -26,52 +32,88 @@ def _centred(images: np.ndarray) -> np.ndarray:
     return values - seen * (values.sum((-2, -1), keepdims=True) / np.maximum(count, 1))
 
 
-@dataclass(frozen=True, eq=False)
-class Ripple:
-    wave: np.ndarray  # radians a pixel, along y and x
+@lru_cache(16)
+def _basis(wave: float, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """A wave along one axis under a quadratic envelope, for it is never quite even, and its fit."""
+    basis = np.exp(1j * wave * np.arange(size))[:, None] * np.vander(np.linspace(-1, 1, size), 3, True)
+    tapered = basis.conj().T * np.hanning(size)  # or the slopes of the scene would leak in at the rim
+    return basis.astype(np.complex64), np.linalg.solve(tapered @ basis, tapered).astype(np.complex64)
+
+
+class _Wave(NamedTuple):
+    down: float  # radians a pixel
+    across: float
 
     @classmethod
-    def of(cls, image: np.ndarray) -> "Ripple | None":
-        """The wave that stands far above all else in the spectrum of a (Y, X) image, if there is just one."""
+    def near(cls, peak: tuple[int, int], windowed: np.ndarray) -> "_Wave":
+        """The strongest within a bin of a peak of the spectrum."""
+        down, across = (
+            2 * np.pi * (at + np.linspace(-1, 1, 101)) / size
+            for at, size in zip(peak, windowed.shape, strict=True)
+        )
+        fine = np.exp(-1j * np.outer(down, range(len(windowed)))) @ windowed
+        fine = np.abs(fine @ np.exp(-1j * np.outer(range(windowed.shape[1]), across)))
+        row, column = np.unravel_index(fine.argmax(), fine.shape)
+        return cls(down[row], across[column])
+
+    def _envelope(self, images: np.ndarray) -> np.ndarray:
+        return _basis(self.down, images.shape[-2])[1] @ images @ _basis(self.across, images.shape[-1])[1].T
+
+    def even(self, image: np.ndarray) -> bool:
+        """Whether it covers the image. One of the scene's own comes and goes."""
+        envelope = np.abs(self._envelope(image))
+        return bool(envelope[0, 1:].sum() + envelope[1:, 0].sum() < 2 * envelope[0, 0])
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        down, across = _basis(self.down, images.shape[-2])[0], _basis(self.across, images.shape[-1])[0]
+        return 2 * (down @ self._envelope(images) @ across.T).real
+
+
+class _Stripes(NamedTuple):
+    axis: int  # that they run along
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        return images.mean(self.axis, keepdims=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Ripple:
+    parts: tuple[_Wave | _Stripes, ...]
+
+    @classmethod
+    def of(cls, image: np.ndarray, stripes: bool) -> "Ripple | None":
+        """The few waves that stand far above all else in a (Y, X) image or, if wanted, any strong `stripes`."""
         if min(image.shape) < 64:  # one edge of the scene would pass for a wave
             return None
         window, steep = _spectral(image.shape)
-        image = _centred(image)
-        power = np.abs(fft.rfft2(image * window)) ** 2 * steep
-        row, column = np.unravel_index(power.argmax(), power.shape)
-        top, near = power[row, column], np.arange(-2, 3)
-        for sign in (1, -1):  # a wave along y shows twice
-            if sign > 0 or column < 3:
+        windowed = _centred(image) * window
+        power, near, peaks = np.abs(fft.rfft2(windowed)) ** 2 * steep, np.arange(-2, 3), []
+        rows, columns = power.sum(1), power.sum(0)
+        line, axis = max(((columns[0] - columns[2:5].mean()) / 2, -1), (rows[0] - rows[2:5].mean(), -2))
+        stripes &= line > 0.05 * rows.sum()
+        for _ in range(_MOST_WAVES):
+            row, column = divmod(int(power.argmax()), power.shape[1])
+            top, peaks = power[row, column], [*peaks, (row, column)]
+            for sign in (1, -1)[: 1 + (column < 3)]:  # a wave along y shows twice
                 power[(sign * row + near) % len(power), max(column - 2, 0) : column + 3] = 0
-        if not top > 4 * power.max():
-            return None
-        # A few bins around the peak, finely.
-        down, across = (
-            2 * np.pi * (at + np.linspace(-1, 1, 101)) / size
-            for at, size in zip((row, column), image.shape, strict=True)
-        )
-        fine = np.exp(-1j * np.outer(down, range(len(image)))) @ (image * window)
-        fine = np.abs(fine @ np.exp(-1j * np.outer(range(image.shape[1]), across)))
-        row, column = np.unravel_index(fine.argmax(), fine.shape)
-        return cls((np.array([down[row], across[column]]) + np.pi) % (2 * np.pi) - np.pi)
-
-    def _bases(self, shape: tuple[int, ...]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Along y and x, the wave under a quadratic envelope, for it is never quite even, and its fit."""
-        for k, size in zip(self.wave, shape[-2:], strict=True):
-            basis = np.exp(1j * k * np.arange(size))[:, None] * np.vander(np.linspace(-1, 1, size), 3, True)
-            tapered = basis.conj().T * np.hanning(size)  # or the slopes of the scene would leak in at the rim
-            yield basis, np.linalg.solve(tapered @ basis, tapered)
-
-    def _amounts(self, images: np.ndarray) -> np.ndarray:
-        (_, down), (_, across) = self._bases(images.shape)
-        return down @ _centred(images) @ across.T
+            if top > 4 * power.max():
+                waves = tuple(_Wave.near(peak, windowed) for peak in peaks)
+                if has_gaps(image) or all(wave.even(_centred(image)) for wave in waves):
+                    return cls(waves)
+        return cls((_Stripes(axis),)) if stripes else None
 
     def __call__(self, images: np.ndarray, index: np.ndarray) -> np.ndarray:
         """The (B, C, Z, Y, X) images without it."""
-        (down, _), (across, _) = self._bases(images.shape)
-        return images - (2 * (down @ self._amounts(images) @ across.T).real).astype(np.float32)
-
-    def carried(self, images: np.ndarray, warps: Warps) -> np.ndarray:
-        """Its envelope in each image and plane, as (..., 3, 3) coefficients, phased in the aligned frame."""
-        shifts = (warps.matrices - np.eye(4)) @ Grid(images.shape[2:]).middle
-        return self._amounts(images) * np.exp(1j * shifts[:, 1:3] @ self.wave).reshape(-1, 1, 1, 1, 1)
+        share = np.zeros(images.shape, np.float32)
+        for part in self.parts * (8 if has_gaps(images) else 1):  # gaps hide some of it from each round
+            share += part(_centred(images - share))
+        rest = _centred(images - share)
+        # Uneven light multiplies the scene, and so leaves a product of the two, as far as its slopes show.
+        slopes, product = (
+            np.stack([correlate(each, _SLOPE, axis) for axis in (-2, -1)])
+            for each in (rest, share * blur(rest, 1.5))
+        )
+        planes = (0, -2, -1)
+        depth = (slopes * product).sum(planes) / ((product**2).sum(planes) + np.float32(1e-30))
+        light = np.maximum(1 + depth.clip(0)[..., None, None] * share, 0.3)
+        return images - share + rest * (1 / light - 1)

@@ -49,6 +49,11 @@ class Schedule:
         return self.settings.stages != "gauss-newton"
 
     @property
+    def angles(self) -> int:
+        """How many turns in the plane an image that matches poorly is tried at."""
+        return 1 if self.settings.transform == "translation" else 48
+
+    @property
     def searched(self) -> int:
         """The level of the coordinate search."""
         return min(self.located + 1, self.smoothest)

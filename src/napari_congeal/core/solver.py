@@ -74,7 +74,9 @@ def _solve(
         course = Course.to(reference.reference, schedule, camera, camera.reader)
         fit = Fit.plain(start or Warps.identity(stack.count), camera.low, camera.span)
         fit, reports = yield from stage("Aligning", 1, course.follow(stack, fit))
-        outcome = _Outcome(fit, Verdict.of(reports, fit.gain), reference.reference, camera.pattern)
+        noise = np.where(use, camera.noise_at(levels[0]) * (camera.span / fit.gain) ** 2, np.inf)
+        verdict = Verdict.of(reports, fit.gain).beside(median(reference.quality["match"]), noise)
+        outcome = _Outcome(fit, verdict, reference.reference, camera.pattern)
     else:
         outcome = yield from _jointly(stack, schedule, camera, start, stage)
     return _conclude(outcome, schedule, camera, framed=bool(reference))

@@ -1,6 +1,6 @@
 """Which images were not aligned, why, and where to put them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import ndimage
@@ -17,7 +17,7 @@ _DOUBTFUL = 0.5  # pixels of standard error
 def _far_below(match: np.ndarray, usual: np.ndarray | float, share: float) -> np.ndarray:
     """Under a `share` of the usual match, and well outside the scatter that the images have anyway."""
     drop = np.arctanh(0.999 * usual) - np.arctanh(0.999 * match)
-    return (match < share * usual) & (drop > 9 * median(np.abs(drop)))
+    return (match < share * usual) & (drop > min(9 * median(np.abs(drop)), 1.5))
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,14 @@ class Verdict:
         # A large group may be a second kind of specimen, which the maps are to show.
         unlike |= (groups > 0) & (np.bincount(groups)[groups] < len(groups) / 4)
         return cls(match, blank, lost, unlike & ~lost, groups > 0, levels[0], error)
+
+    def beside(self, usual: float, noise: np.ndarray) -> "Verdict":
+        """For images fitted to an earlier result, whose own had the `usual` match. They may all be unlike it.
+
+        `noise` (K, C) is the variance that noise alone would leave, and infinite for a channel that is not used.
+        """
+        unlike = (self.match < 0.3 * usual) & (self.finest.variance > 4 * noise).any(1)
+        return replace(self, unlike=(self.unlike | unlike) & ~self.lost)
 
     @property
     def used(self) -> np.ndarray:
