@@ -128,7 +128,7 @@ def _frame(images: np.ndarray, noise: float) -> np.ndarray | None:
     edges = (strength > 1) & (motion < min(usual / 12, 0.1))
     if not edges.any():
         return None
-    square = np.ones((1, 3, 3), bool)
+    square, faint = np.ones((1, 3, 3), bool), strength[edges].max() < 4
     edges = ndimage.binary_propagation(edges, square, (strength > 1) & (motion < min(usual / 3, 1)))
     # The digits of a counter change, but adjoin the rest of their caption and are nearly as strong.
     edges = ndimage.binary_dilation(edges, square, 12, strength > max(4, np.median(strength[edges]) / 4))
@@ -137,7 +137,8 @@ def _frame(images: np.ndarray, noise: float) -> np.ndarray | None:
     lively = np.bincount(regions.ravel(), (~edges & (changing > 2 * floor)).ravel())
     share = lively / np.maximum(np.bincount(regions.ravel()), 1)
     # Each region is held against the one where most goes on: a sliver may be busy all over.
-    return edges | (share < 0.3 * share[lively.argmax()])[regions]
+    frame = edges | (share < 0.3 * share[lively.argmax()])[regions]
+    return None if faint and frame.mean() < 0.1 else frame  # a little of the scene may hold still by chance
 
 
 class _Glimpse(NamedTuple):

@@ -73,6 +73,7 @@ class Ensemble:
     trusted: np.ndarray  # (K,): the images that have a say
     level: int
     evolving: bool = False  # whether distant images share nothing, as in serial sections
+    flicker: float = 0  # as in the schedule
     variance: np.ndarray = field(init=False)  # (C,): of a typical image about the mean, at the current level
     consensus: Consensus = field(init=False)
     reports: dict[int, Report] = field(default_factory=dict)  # the last of each level
@@ -165,9 +166,11 @@ class Ensemble:
         """One Gauss-Newton sweep. Unless a family is to `move` them, only gains and backgrounds change."""
         camera, trusted = self.camera, self.trusted
         # A kernel a few times the residual's spread is as efficient as least squares on Gaussian noise.
-        density, held = yield from self._density(3.0, camera.endless)
+        density, held = yield from self._density(1e3 if self.flicker else 3.0, camera.endless)
         tile = tile or tile_side(self.pixels)
         self.consensus = Consensus.of(density, self.variance, camera, self.pixels, tile, self._aliasing())
+        if self.flicker:  # plain least squares: no value, and no tile, is an outlier
+            self.consensus = replace(self.consensus, variance=1e3 * self.variance)
         settled = 0.4 * max(self.pixels.step[1:]) if move else np.inf
         fit, reports = yield from self._map(
             descend, held, consensus=self.consensus, family=family, endless=camera.endless, settled=settled
@@ -185,7 +188,7 @@ class Ensemble:
         self.variance = median(report.variance[trusted])
         after = _balanced(held, replace(fit, warps=warps), report.misfit, trusted, camera.use)
         # Evolving images at the lattice's rim are all of the mean there, and would talk their gains down.
-        self.fit = replace(self.fit, warps=warps) if self.evolving and family else after
+        self.fit = replace(self.fit, warps=warps) if self.flicker or (self.evolving and family) else after
 
     def expose(self) -> Steps[None]:
         """Fit the gains and backgrounds, with the warps held."""

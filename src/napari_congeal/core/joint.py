@@ -10,7 +10,10 @@ import numpy as np
 from .bending import Bending
 from .camera import Camera
 from .ensemble import Ensemble
+from .families import Linear
 from .fit import Fit
+from .flicker import flicker
+from .grid import Grid
 from .groups import Features, join_groups, stretches
 from .locate import FOUND, Located, features, locate, only_turned, turn
 from .order import linked
@@ -91,6 +94,15 @@ def _begin(
     warps = Warps(start.matrices[pyramid.index]) if start else Warps.identity(len(pyramid.index))
     found, searches = np.ones(len(warps), bool), schedule.searches and not start
     if searches:
+        some = np.abs(np.arange(len(warps)) - len(warps) // 2) < 4
+        images, step = (
+            (yield from pyramid.images(schedule.located, some)),
+            schedule.levels[schedule.located].step,
+        )
+        schedule = replace(
+            schedule, flicker=flicker(images, camera, schedule.spacing * step, schedule.angles)
+        )
+    if searches := searches and not schedule.flicker:
         schedule, warps, found, seen = yield from part(0.3, 0.5, _locate(pyramid, schedule, camera))
     trusted = found if found.sum() >= max(2, len(found) / 4) else np.ones_like(found)
     ensemble = yield from part(0.5, 0.6, _exposed(pyramid, schedule, camera, warps, trusted))
@@ -115,24 +127,37 @@ def _begin(
     return schedule, ensemble
 
 
+def _compact(warps: Warps, pixels: Grid) -> bool:
+    return math.prod(warps.lattice(pixels).shape) < 1.4 * math.prod(pixels.shape)
+
+
 def _exposed(
     pyramid: Pyramid, schedule: Schedule, camera: Camera, warps: Warps, trusted: np.ndarray
 ) -> Steps[Ensemble]:
     """The images at their first warps, with their gains and backgrounds."""
     fit = Fit.plain(schedule.family.centred(warps, trusted), camera.low, camera.span)
-    if camera.shaded:  # or the consensus would hold it, and every image would match that wherever it lay
+    # Far apart, the images would make a mosaic of their uneven light, and match it wherever they lay.
+    if camera.shaded and not _compact(fit.warps[trusted], pyramid.levels[0]):
         call = partial(shading, pixels=pyramid.levels[schedule.searched])
         forms = np.concatenate((yield from pyramid.map(schedule.searched, call)))
         forms[..., 3, 3] -= camera.span / 2
         matrices = fit.warps.matrices[:, None]
         fit = replace(fit, background=matrices.swapaxes(2, 3) @ forms @ matrices)
-    ensemble = Ensemble(pyramid, camera, fit, trusted, schedule.searched, bool(schedule.anchor))
+    ensemble = Ensemble(
+        pyramid, camera, fit, trusted, schedule.searched, bool(schedule.anchor), schedule.flicker
+    )
     yield from ensemble.expose()
     return ensemble
 
 
 def _descend(ensemble: Ensemble, schedule: Schedule, searches: bool) -> Steps[None]:
     """The coordinate search, and Gauss-Newton on the coarse levels."""
+    # A few spots would let a flickering image turn any way before it had found its place.
+    family = (
+        Linear.named("translation", schedule.levels[0].shape, schedule.spacing)
+        if schedule.flicker
+        else schedule.family
+    )
     rounds = 0
     while (
         searches and rounds < 10 and (yield from part(0, 0.25, ensemble.search(schedule.family, 1.0))) > 0.5
@@ -143,7 +168,7 @@ def _descend(ensemble: Ensemble, schedule: Schedule, searches: bool) -> Steps[No
     for level in dict.fromkeys([schedule.searched if far else schedule.located, schedule.located]):
         ensemble.go_to(level)
         if schedule.settings.stages != "search":
-            yield from part(0.25, 1, ensemble.converge(schedule.family, 12))
+            yield from part(0.25, 1, ensemble.converge(family, 12))
 
 
 def _spoiled(warps: Warps, first: Warps, seen: Features) -> bool:
@@ -154,10 +179,9 @@ def _spoiled(warps: Warps, first: Warps, seen: Features) -> bool:
 
 def _unite(ensemble: Ensemble, schedule: Schedule, seen: Features, first: Warps) -> Steps[Schedule]:
     """Bring together any groups that the images have fallen into, or else take note of them."""
-    warps, pixels, trusted = ensemble.fit.warps, ensemble.pixels, ensemble.trusted
-    compact = math.prod(warps[trusted].lattice(pixels).shape) < 1.4 * math.prod(pixels.shape)
+    warps, trusted = ensemble.fit.warps, ensemble.trusted
     lack, ensemble.groups = 1 - ensemble.report.match[trusted], None
-    if compact and lack.max() < min(0.05, 0.005 + 3 * median(lack)):
+    if _compact(warps[trusted], ensemble.pixels) and lack.max() < min(0.05, 0.005 + 3 * median(lack)):
         return schedule
     whole = yield from mended(ensemble, schedule, seen)
     joined, ensemble.groups = join_groups(seen, whole, first if whole is warps else whole)

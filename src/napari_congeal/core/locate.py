@@ -182,6 +182,11 @@ def _link(images: np.ndarray, rows: slice | np.ndarray) -> tuple[np.ndarray, np.
     return target.match(spectra[1:], np.zeros((len(images) - 1, 3)))
 
 
+def link_scores(images: np.ndarray) -> np.ndarray:
+    """How surely each image's features are found in those of the one before it."""
+    return _link(images, slice(None))[1]
+
+
 def _find(
     target: Target, images: np.ndarray, expected: np.ndarray, rows: slice
 ) -> tuple[np.ndarray, np.ndarray]:

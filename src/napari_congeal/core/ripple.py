@@ -82,7 +82,7 @@ class Ripple:
 
     @classmethod
     def of(cls, image: np.ndarray, stripes: bool) -> "Ripple | None":
-        """The few waves that stand far above all else in a (Y, X) image or, if wanted, any strong `stripes`."""
+        """The few waves that stand far above all else in a (Y, X) image or, if wanted, strong `stripes`."""
         if min(image.shape) < 64:  # one edge of the scene would pass for a wave
             return None
         window, steep = _spectral(image.shape)
@@ -105,7 +105,7 @@ class Ripple:
     def __call__(self, images: np.ndarray, index: np.ndarray) -> np.ndarray:
         """The (B, C, Z, Y, X) images without it."""
         share = np.zeros(images.shape, np.float32)
-        for part in self.parts * (8 if has_gaps(images) else 1):  # gaps hide some of it from each round
+        for part in self.parts * (16 if has_gaps(images) else 1):  # gaps hide some of it from each round
             share += part(_centred(images - share))
         rest = _centred(images - share)
         # Uneven light multiplies the scene, and so leaves a product of the two, as far as its slopes show.

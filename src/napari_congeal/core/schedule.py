@@ -29,6 +29,7 @@ class Schedule:
     located: int  # the level of the search over all shifts, and Gauss-Newton's first
     ordered: bool = False  # whether neighbours are more alike than distant images
     anchor: Warps | None = None  # where the images stay in the long run, if the consensus cannot tell
+    flicker: float = 0  # the score of chance, if each image shows a different few of some sparse spots
 
     @classmethod
     def of(

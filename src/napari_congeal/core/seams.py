@@ -17,7 +17,7 @@ from .warps import Warps
 
 
 def mended(ensemble: Ensemble, schedule: Schedule, features: Features) -> Steps[Warps]:
-    """Align each such pair afresh, and move all later images with the second. The warps are new if it paid."""
+    """Align each such pair afresh, and move all later images with the second. New warps, if it paid."""
     warps, rows, pixels = ensemble.fit.warps, np.flatnonzero(ensemble.trusted), features.pixels
     if len(rows) < 4:
         return warps

@@ -109,7 +109,10 @@ def _jointly(
     pattern, refined = camera.pattern, pyramid.read.pattern
     if pattern is not None and refined is not None:  # the camera's frame was left out of the fit only
         pattern = np.where(np.isnan(refined), pattern, refined)
-    verdict, traced = Verdict.of(reports, fit.gain, groups), pyramid.index[ensemble.traced]
+    verdict, traced = (
+        Verdict.of(reports, fit.gain, groups).beyond(schedule.flicker),
+        pyramid.index[ensemble.traced],
+    )
     return _Outcome(fit, verdict, reference, pattern, tuple(ensemble.sweeps), traced)
 
 

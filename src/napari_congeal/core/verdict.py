@@ -53,10 +53,15 @@ class Verdict:
         unlike |= (groups > 0) & (np.bincount(groups)[groups] < len(groups) / 4)
         return cls(match, blank, lost, unlike & ~lost, groups > 0, levels[0], error)
 
+    def beyond(self, chance: float) -> "Verdict":
+        """For sparse spots, which reach a score by `chance` that noise would not. 0 changes nothing."""
+        weak = self.finest.score < 2 * chance
+        return replace(self, lost=self.lost | weak | (weak.mean() > 0.5)) if chance else self
+
     def beside(self, usual: float, noise: np.ndarray) -> "Verdict":
         """For images fitted to an earlier result, whose own had the `usual` match. They may all be unlike it.
 
-        `noise` (K, C) is the variance that noise alone would leave, and infinite for a channel that is not used.
+        `noise` (K, C) is the variance that noise alone would leave, and infinite for unused channels.
         """
         unlike = (self.match < 0.3 * usual) & (self.finest.variance > 4 * noise).any(1)
         return replace(self, unlike=(self.unlike | unlike) & ~self.lost)
