@@ -38,6 +38,12 @@ class Features:
         a, b = (np.where(seen, each, 0).reshape(len(first), -1) for each in (first, second))
         return np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b) + 1e-9)
 
+    def matches(self, warps: Warps) -> np.ndarray:
+        """The correlation of each image with the sum of the others."""
+        own = self.placed(warps).reshape(len(warps), -1)
+        others = (own.sum(0) - own) / np.maximum((own != 0).sum(0, np.float32) - 1, 1) * (own != 0)
+        return np.vecdot(own, others) / np.sqrt(np.vecdot(own, own) * np.vecdot(others, others) + 1e-9)
+
     def agreement(self, warps: Warps) -> float:
         """The mean correlation of two images where they overlap."""
         placed = self.placed(warps)
@@ -145,7 +151,7 @@ def join_groups(features: Features, warps: Warps, first: Warps) -> tuple[Warps, 
             after = _groups(features, moved, True)
             united = np.count_nonzero(after) < np.count_nonzero(labels) - members.sum() / 2
             # Debris that lingers keeps each group more like itself, even in the right place.
-            if united or (gain > 0.25 and not far):
+            if united or (gain > 0.25 and members.sum() > 4 and not far):
                 first = warps = moved
                 labels = after
                 break

@@ -15,7 +15,7 @@ from .fit import Fit
 from .flicker import flicker
 from .grid import Grid
 from .groups import Features, join_groups, stretches
-from .locate import FOUND, Located, features, locate, only_turned, turn
+from .locate import FOUND, SURE, Located, features, locate, only_turned, turn
 from .order import linked
 from .parallel import Steps, part
 from .pattern import refined
@@ -53,6 +53,9 @@ def _locate(
             best = median(found.scores), level, images, found
     assert best
     _, level, images, (shifts, scores, ordered, evolving) = best
+    if camera.shaded and best[0] < 1.2 * SURE and median(np.abs(shifts).max(1)) < 2:
+        # The scene is faint and hardly moves. The light then does no harm, and holds weak images in place.
+        return (yield from _locate(pyramid, schedule, replace(camera, shaded=False)))
     pixels, matrices = pyramid.levels[level], Warps.identity(len(scores)).matrices
     matrices[:, :3, 3] = shifts
     if evolving and schedule.angles > 1:
@@ -116,7 +119,9 @@ def _begin(
         finer = schedule
         while finer.located and _spoiled(ensemble.fit.warps, warps, seen):
             finer = replace(finer, located=finer.located - 1, smoothest=finer.located - 1)
-            other = yield from part(1, 1, _exposed(pyramid, finer, camera, warps, trusted))
+            other = yield from part(
+                1, 1, _exposed(pyramid, finer, replace(camera, shaded=False), warps, trusted)
+            )
             yield from part(1, 1, _descend(other, finer, searches))
             if seen.agreement(other.fit.warps) > seen.agreement(ensemble.fit.warps):
                 schedule, ensemble = finer, other

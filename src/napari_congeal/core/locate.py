@@ -275,8 +275,11 @@ def locate(images: np.ndarray) -> Steps[Located]:
             break
     found -= median(found)
     # Specimens that someone has centred are better left so than moved by a weak likeness of their parts.
-    if (score < SURE).any() and heaps[0] > 0.4 * _heap(images, found):
-        found[score < SURE] = 0
+    weak = score < SURE
+    if weak.mean() < 0.5:
+        weak &= (np.abs(found) > np.abs(found[~weak]).max(0) + 1).any(1)
+    if weak.any() and heaps[0] > 0.4 * _heap(images, found):
+        found[weak] = 0
     shifts[rows], scores[rows] = found, score
     ordered = count > 5 and median(nearby) > max(1.1 * median(distant), 2 * FOUND)
     evolving = ordered and median(distant) < FOUND + 1 and median(nearby) > 1.3 * median(score)

@@ -7,7 +7,7 @@ import numpy as np
 from .descent import descend
 from .ensemble import Ensemble
 from .groups import Features
-from .locate import Target, at_any_angle
+from .locate import FOUND, Target, at_any_angle
 from .parallel import Steps
 from .ranks import median, quantile
 from .schedule import Schedule
@@ -24,16 +24,19 @@ def _suspects(ensemble: Ensemble, features: Features) -> np.ndarray:
     loud = (scaled > 4 * quantile(scaled, 0.3)) & (raw > 4 * quantile(raw, 0.3))
     verdict = Verdict.of(ensemble.reports, fit.gain, ensemble.groups)
     poor = (loud & (report.match < 0.95)) | ~verdict.used
+    # Uneven light or a few bright spots can keep up the match of an image whose fine detail is out of place.
+    fine = features.matches(fit.warps)
+    poor |= (fine < 0.6 * median(fine)) & (median(fine) > 0.4)
     poor[poor] = features.images[poor].any((1, 2, 3, 4))
     return poor
 
 
 def retry(ensemble: Ensemble, schedule: Schedule, features: Features, first: Warps) -> Steps[bool]:
-    """Start them afresh: from where they were at `first`, and from a search at any angle. True if any moved.
+    """Start them afresh: from where they were at `first`, a neighbour's place, and a search at any angle.
 
-    A fresh fit is kept only if it makes up most of what the image lacked of the usual match.
+    A fresh fit is kept only if it makes up most of what the image lacked of the usual match. True if any is.
     """
-    if ensemble.report.match.min() > 0.95:
+    if ensemble.report.match.min() > 0.95 and not ensemble.camera.shaded:
         return False
     suspects = _suspects(ensemble, features)
     if not suspects.any() or (~suspects).sum() < max(2, len(suspects) / 3):
@@ -54,19 +57,22 @@ def retry(ensemble: Ensemble, schedule: Schedule, features: Features, first: War
         yield 0.5
         i = rows[n]
         near = good[np.abs(good - i).argmin()]
-        found, _ = at_any_angle(
+        found, score = at_any_angle(
             target, features.images[i : i + 1], schedule.spacing * pixels.step, schedule.angles
         )
-        starts = Warps(np.array([first.matrices[i] @ frame, pixels.matrix @ found @ pixels.inverse]))
+        found = pixels.matrix @ found @ pixels.inverse
+        starts = Warps(np.array([first.matrices[i] @ frame, fit.warps.matrices[near], found]))
         tried, report = descend(
-            images[[n, n]], replace(fit[np.array([near, near])], warps=starts, weight=np.zeros(2)),
+            images[[n] * 3], replace(fit[np.full(3, near)], warps=starts, weight=np.zeros(3)),
             pixels=ensemble.pixels, consensus=ensemble.consensus, family=schedule.family, use=camera.use,
             endless=camera.endless, settled=0.05 * max(ensemble.pixels.step[1:]),
         )  # fmt: skip
         best = np.argmax(report.match)
         closer = faded[i] or (report.variance[best] * tried.gain[best] ** 2 - residual[i]) @ camera.use < 0
         enough = max(match[i] + 0.02, (match[i] + median(match[good])) / 2)
-        if closer and report.match[best] > enough and report.score[best] > _BEYOND_CHANCE:
+        # On a blank image, the neighbour's background would pass for a smooth scene, but not in the search.
+        real = report.score[best] > _BEYOND_CHANCE and score > FOUND + 1.5
+        if closer and real and report.match[best] > enough:
             matrices[i], gain[i] = tried.warps.matrices[best], tried.gain[best]
             background[i] = tried.background[best]
             rescued[i], misses = True, 0

@@ -87,7 +87,8 @@ class Ripple:
             return None
         window, steep = _spectral(image.shape)
         windowed = _centred(image) * window
-        power, near, peaks = np.abs(fft.rfft2(windowed)) ** 2 * steep, np.arange(-2, 3), []
+        power, near = np.abs(fft.rfft2(windowed)) ** 2 * steep, np.arange(-2, 3)
+        peaks: list[tuple[int, int]] = []
         rows, columns = power.sum(1), power.sum(0)
         line, axis = max(((columns[0] - columns[2:5].mean()) / 2, -1), (rows[0] - rows[2:5].mean(), -2))
         stripes &= line > 0.05 * rows.sum()
