@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy import ndimage as ndi
-from yardstick.cases import FAULTS, faulty, scene, simulate
+from yardstick.cases import FAULTS, Case, faulty, scene, simulate
 from yardstick.scores import spread, strays
 from yardstick.tools import mapper_of
 
@@ -343,3 +343,139 @@ def test_an_image_that_is_half_overexposed_is_right_or_flagged():
     result = align(case.stack)
     assert not np.delete(result.flagged, 3).any()
     assert result.flagged[3] or errors(case, result)[3] < 0.5
+
+
+def filmed(name, poses, size=128, seed=0):
+    """Views of a scene at (K, 3) `poses` of (y, x, degrees), as a case."""
+    image, centre = scene(name, 3 * size), (size - 1) / 2
+    marks = np.mgrid[-40:41:40, -40:41:40].reshape(2, -1).T
+    views, landmarks = [], []
+    for *shift, angle in poses:
+        cos, sin = np.cos(np.radians(angle)), np.sin(np.radians(angle))
+        turn = np.array([[cos, -sin], [sin, cos]])
+        offset = np.array(image.shape) / 2 + shift - turn @ (centre, centre)
+        views.append(ndi.affine_transform(image, turn, offset, (size, size)))
+        landmarks.append((marks - shift) @ turn + centre)
+    stack = np.array(views)
+    return Case(
+        stack + np.random.default_rng(seed).normal(0, 0.1 * stack.std(), stack.shape),
+        np.array(landmarks),
+        "rigid",
+    )
+
+
+def wandering(count, seed=0):
+    return np.random.default_rng(seed).normal(0, [1.5, 1.5, 0], (count, 3)).cumsum(0)
+
+
+def assert_aligned(case, result, most=0.1):
+    assert errors(case, result).max() < most
+    assert not result.flagged.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("immunohistochemistry", "long-drift+bleaching+vignetting"),
+        ("camera", "long-drift+bleaching+vignetting"),
+        ("brick", "stage-jump+field-stop"),
+        ("brick", "long-drift+black-border+activity"),
+        ("coins", "stage-jump+debris"),
+    ],
+)
+def test_a_far_move_is_followed_past_what_stays_put(name, fault):
+    case = faulty(name, fault, 7)
+    assert_aligned(case, align(case.stack), 0.5)
+
+
+@pytest.mark.parametrize("name", ["gravel", "hubble_deep_field"])
+@pytest.mark.parametrize("angle", [3, 5, 25])
+def test_a_dish_that_is_put_back_turned(name, angle):
+    poses = wandering(24)
+    poses[16:] += 22, -25, angle
+    case = filmed(name, poses)
+    assert_aligned(case, align(case.stack))
+
+
+@pytest.mark.parametrize("name", ["gravel", "hubble_deep_field"])
+def test_a_turn_that_leaves_distant_images_unlike(name):
+    case = filmed(name, wandering(24) + np.arange(24)[:, None] * [0, 0, 3])
+    assert_aligned(case, align(case.stack))
+
+
+def test_turned_images_find_a_reference_or_are_flagged():
+    before, after = (
+        filmed("gravel", wandering(8, seed) + np.array([0, 0, 20 * seed]), seed=seed) for seed in (0, 1)
+    )
+    reference = align(before.stack)
+    result = align(after.stack, reference=reference)
+    where = mapper_of(reference)(before.landmarks).mean(0)
+    assert np.abs(mapper_of(result)(after.landmarks) - where).max() < 0.1
+    assert not result.flagged.any()
+    assert align(
+        filmed("coins", wandering(8)).stack, reference=align(filmed("text", wandering(8)).stack)
+    ).flagged.all()
+
+
+def test_turned_images_follow_the_keys(monkeypatch):
+    monkeypatch.setattr("napari_congeal.core.coarse._KEY_PIXELS", 1)
+    case = filmed("gravel", np.random.default_rng(0).uniform(-1, 1, (70, 3)) * [3, 3, 15], 96)
+    assert_aligned(case, align(case.stack))
+
+
+def rippled():
+    case, phases = filmed("coins", wandering(16)), np.random.default_rng(0).uniform(0, 7, (16, 1, 1))
+    wave = np.sin(np.tensordot([0.3, 0.9], np.mgrid[:128, :128], 1) + phases)
+    return replace(case, stack=case.stack + 1.5 * case.stack.std() * wave)
+
+
+def test_a_ripple_under_a_mask():
+    case = rippled()
+    assert_aligned(case, align(case.stack, mask=np.hypot(*np.mgrid[-64:64, -64:64]) > 16), 0.2)
+
+
+def test_a_ripple_under_a_scale_bar():
+    case = rippled()
+    case.stack[:, 112:118, 70:120] = 3
+    assert_aligned(case, align(case.stack), 0.2)
+
+
+@pytest.mark.parametrize("other", [100, np.nan])
+def test_a_ripple_beside_a_channel_that_is_left_out(other):
+    case = rippled()
+    stack = np.stack([case.stack, other * filmed("gravel", wandering(16)).stack], 1)
+    assert_aligned(case, align(stack, axes="TCYX", channels=[0]), 0.2)
+
+
+@pytest.mark.parametrize("light", ["honeycomb", "shadows"])
+def test_patterned_light_that_stays_put_does_not_steer(light):
+    case, (y, x) = filmed("immunohistochemistry", wandering(20)), np.mgrid[:128, :128]
+    if light == "honeycomb":
+        gain = 1 + 0.25 * sum(
+            np.cos(1.2 * (y * np.sin(a) + x * np.cos(a))) for a in 0.2 + np.arange(3) * np.pi / 3
+        )
+    else:
+        gain = np.exp(ndi.gaussian_filter1d(np.random.default_rng(0).normal(size=128), 2))[y]
+    assert_aligned(case, align(case.stack * gain), 0.4)
+
+
+def blinking(count, size, frames):
+    rng = np.random.default_rng(4)
+    path = rng.uniform(-3, 3, (frames, 2))
+    places = rng.uniform(0, size, (count, 2)) - path[:, None]
+    places[rng.random((frames, count)) > 0.1] = -99
+    return align(spots(rng, places, size), "translation"), path
+
+
+def test_many_blinking_emitters_are_aligned():
+    assert_follows(*blinking(800, 256, 40), 0.5)
+
+
+def test_a_few_blinking_emitters_are_flagged_and_not_moved():
+    result, _ = blinking(60, 128, 60)
+    assert result.flagged.all() and not shifts(result).any()
+
+
+def test_a_blank_frame_is_not_rescued_by_its_neighbours_background():
+    case = faulty("retina", "stage-jump+debris+blank-frames", 3)
+    assert align(case.stack).flagged[list(case.spoiled)].all()

@@ -93,7 +93,7 @@ def test_history_shows_the_stages_that_ran(stages):
 
 
 def test_a_long_stack_follows_its_key_images(monkeypatch):
-    monkeypatch.setattr("napari_congeal.core.joint._KEY_PIXELS", 1)
+    monkeypatch.setattr("napari_congeal.core.coarse._KEY_PIXELS", 1)
     case = simulate(scene("coins", 200), 150, 96, "rigid", 0.3, 0, 3, (30, -20))
     result = align(case.stack)
     assert len(result.solution.keys) == 32

@@ -96,7 +96,8 @@ class Ensemble:
 
     @property
     def report(self) -> Report:
-        return self.reports[self.level]
+        """The last, which is that of the finest level so far."""
+        return self.reports[min(self.reports)]
 
     def go_to(self, level: int) -> None:
         self.variance = self.camera.carried(self.variance, self.pixels, self.pyramid.levels[level])

@@ -276,7 +276,7 @@ def locate(images: np.ndarray) -> Steps[Located]:
     found -= median(found)
     # Specimens that someone has centred are better left so than moved by a weak likeness of their parts.
     weak = score < SURE
-    if weak.mean() < 0.5:
+    if weak.mean() < 0.2:
         weak &= (np.abs(found) > np.abs(found[~weak]).max(0) + 1).any(1)
     if weak.any() and heaps[0] > 0.4 * _heap(images, found):
         found[weak] = 0

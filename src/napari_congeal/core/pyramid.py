@@ -129,8 +129,9 @@ class Pyramid:
         """Which of the stack's images these are."""
         return np.concatenate([block.index for block in self.blocks])
 
-    def images(self, level: int, where: np.ndarray | None = None) -> Steps[np.ndarray]:
-        """Those that `where` marks, or all."""
+    def images(self, level: int, rows: np.ndarray | None = None) -> Steps[np.ndarray]:
+        """All of them, or the ascending `rows`."""
+        where = None if rows is None else np.isin(range(len(self.index)), rows)
         return np.concatenate((yield from self.map(level, np.asarray, where=where)))
 
     def map(

@@ -45,7 +45,7 @@ def retry(ensemble: Ensemble, schedule: Schedule, features: Features, first: War
     # A gain that has collapsed leaves no residual worth comparing with.
     residual, faded = ensemble.report.variance * fit.gain**2, (fit.gain < median(fit.gain) / 2).all(1)
     rows, good = np.flatnonzero(suspects), np.flatnonzero(~suspects)
-    images = yield from ensemble.pyramid.images(ensemble.level, suspects)
+    images = yield from ensemble.pyramid.images(ensemble.level, rows)
     placed = features[good].placed(fit.warps[good])
     origin = np.subtract(fit.warps[good].lattice(pixels, spare=0).origin, pixels.origin) / pixels.step
     target = Target.of(placed.sum(0)[None] / ((placed != 0).sum(0, np.float32) + 1), origin, pixels.shape)

@@ -57,7 +57,16 @@ class _Wave(NamedTuple):
         return cls(down[row], across[column])
 
     def _envelope(self, images: np.ndarray) -> np.ndarray:
-        return _basis(self.down, images.shape[-2])[1] @ images @ _basis(self.across, images.shape[-1])[1].T
+        """(..., 3, 3), by least squares over the pixels that were seen."""
+        (down, fit_down), (across, fit_across) = map(_basis, self, images.shape[-2:])
+        envelope = fit_down @ _centred(images) @ fit_across.T
+        if not has_gaps(images):
+            return envelope
+        rows = (fit_down[:, None] * down.T).real.reshape(9, -1)
+        columns = (fit_across[:, None] * across.T).real.reshape(9, -1)
+        shown = (rows @ np.isfinite(images) @ columns.T).reshape(-1, 3, 3, 3, 3).swapaxes(2, 3)
+        whole = np.linalg.solve(shown.reshape(-1, 9, 9) + 0.003 * np.eye(9), envelope.reshape(-1, 9, 1))
+        return whole.reshape(envelope.shape).astype(np.complex64)
 
     def even(self, image: np.ndarray) -> bool:
         """Whether it covers the image. One of the scene's own comes and goes."""
@@ -65,7 +74,7 @@ class _Wave(NamedTuple):
         return bool(envelope[0, 1:].sum() + envelope[1:, 0].sum() < 2 * envelope[0, 0])
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        down, across = _basis(self.down, images.shape[-2])[0], _basis(self.across, images.shape[-1])[0]
+        (down, _), (across, _) = map(_basis, self, images.shape[-2:])
         return 2 * (down @ self._envelope(images) @ across.T).real
 
 
@@ -73,12 +82,17 @@ class _Stripes(NamedTuple):
     axis: int  # that they run along
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        return images.mean(self.axis, keepdims=True)
+        count = np.isfinite(images).sum(self.axis, np.float32, keepdims=True)
+        return _centred(images).sum(self.axis, keepdims=True) / np.maximum(count, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Ripple:
     parts: tuple[_Wave | _Stripes, ...]
+
+    @property
+    def striped(self) -> bool:
+        return isinstance(self.parts[0], _Stripes)
 
     @classmethod
     def of(cls, image: np.ndarray, stripes: bool) -> "Ripple | None":
@@ -99,15 +113,13 @@ class Ripple:
                 power[(sign * row + near) % len(power), max(column - 2, 0) : column + 3] = 0
             if top > 4 * power.max():
                 waves = tuple(_Wave.near(peak, windowed) for peak in peaks)
-                if has_gaps(image) or all(wave.even(_centred(image)) for wave in waves):
+                if has_gaps(image) or all(wave.even(image) for wave in waves):
                     return cls(waves)
         return cls((_Stripes(axis),)) if stripes else None
 
     def __call__(self, images: np.ndarray, index: np.ndarray) -> np.ndarray:
         """The (B, C, Z, Y, X) images without it."""
-        share = np.zeros(images.shape, np.float32)
-        for part in self.parts * (16 if has_gaps(images) else 1):  # gaps hide some of it from each round
-            share += part(_centred(images - share))
+        share = np.sum([part(images) for part in self.parts], 0)
         rest = _centred(images - share)
         # Uneven light multiplies the scene, and so leaves a product of the two, as far as its slopes show.
         slopes, product = (

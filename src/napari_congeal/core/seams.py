@@ -27,7 +27,7 @@ def mended(ensemble: Ensemble, schedule: Schedule, features: Features) -> Steps[
     matrices, misses = warps.matrices.copy(), 0
     for seam in sorted(seams, key=lambda n: -lack[n]):
         before, after = pair = rows[seam : seam + 2]
-        images = yield from ensemble.pyramid.images(ensemble.level, np.isin(range(len(warps)), pair))
+        images = yield from ensemble.pyramid.images(ensemble.level, pair)
         target = Target.of(features.images[before : before + 1], np.zeros(3), pixels.shape)
         found, _ = at_any_angle(
             target, features.images[after : after + 1], schedule.spacing * pixels.step, schedule.angles
@@ -39,7 +39,7 @@ def mended(ensemble: Ensemble, schedule: Schedule, features: Features) -> Steps[
             images, starts, pixels=ensemble.pixels, camera=ensemble.camera, family=schedule.family,
             variance=ensemble.variance,
         )  # fmt: skip
-        if features[pair].links(Warps(np.array([np.eye(4), step])))[0] > links[seam] + lack[seam] / 2:
+        if features[pair].links(Warps(np.array([np.eye(4), step])))[0] > links[seam] + lack[seam] / 4:
             matrices[after:] = matrices[after:] @ np.linalg.inv(matrices[after]) @ step @ matrices[before]
         elif (misses := misses + 1) > 3:  # the specimen changes in leaps
             break

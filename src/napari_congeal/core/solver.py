@@ -9,10 +9,11 @@ import numpy as np
 
 from .bending import reframed
 from .camera import Camera, survey
+from .coarse import key_count
 from .ensemble import Sweep
+from .fine import refine
 from .fit import Fit
 from .follow import Course
-from .joint import begin, key_count, refine
 from .parallel import SERIAL_BLAS, Steps, relay
 from .pyramid import plan
 from .ranks import median
@@ -20,6 +21,7 @@ from .schedule import Schedule
 from .settings import Settings
 from .solution import Progress, Reference, Solution
 from .stack import Stack
+from .trials import begin
 from .verdict import Verdict, stand_in
 from .warps import Warps
 
