@@ -244,7 +244,7 @@ def _range(values: np.ndarray, mean: np.ndarray) -> tuple[float, float]:
 
 def _shaded(images: np.ndarray) -> bool:
     """Whether a quadratic holds most of the variance of (B, Z, Y, X) images."""
-    some = images[:: -(-len(images) // 3), None]
+    some = images[:: -(-len(images) // 3), None, :, ::3, ::3]
     rest = flattened(some)
     seen = np.isfinite(rest)
     level = np.where(seen, some, 0).sum((2, 3, 4), keepdims=True) / (
