@@ -212,7 +212,11 @@ class Ensemble:
             )
             if self.level:
                 enough = (0.2 if alike else 0.08) * max(self.pixels.step[1:])
-            if np.mean(report.moved > enough) < 0.1 and np.mean(report.moved > 3 * enough) < 0.02 and family.like(before):
+            if (
+                np.mean(report.moved > enough) < 0.1
+                and np.mean(report.moved > 3 * enough) < 0.02
+                and family.like(before)
+            ):
                 break
         return family
 

@@ -31,6 +31,14 @@ def _suspects(ensemble: Ensemble, features: Features) -> np.ndarray:
     return poor
 
 
+def _fine_matches(features: Features, warps: Warps, good: np.ndarray, i: int, tried: Warps) -> list[float]:
+    """Image i's with its nearest good neighbours: as it lies, and at each warp tried. Last, their own."""
+    company = good[np.argsort(np.abs(good - i))[:8]]
+    seen, places = features[np.append(company, i)], Warps.join([warps[i : i + 1], tried])
+    matches = [seen.matches(Warps.join([warps[company], places[n : n + 1]])) for n in range(len(places))]
+    return [*(each[-1] for each in matches), median(matches[0][:-1])]
+
+
 def retry(ensemble: Ensemble, schedule: Schedule, features: Features, first: Warps) -> Steps[bool]:
     """Start them afresh: from where they were at `first`, a neighbour's place, and a search at any angle.
 
@@ -67,12 +75,15 @@ def retry(ensemble: Ensemble, schedule: Schedule, features: Features, first: War
             pixels=ensemble.pixels, consensus=ensemble.consensus, family=schedule.family, use=camera.use,
             endless=camera.endless, settled=0.05 * max(ensemble.pixels.step[1:]),
         )  # fmt: skip
-        best = np.argmax(report.match)
+        # The features judge too, since a few bright spots laid on others can make a better match.
+        now, *fine, usual = _fine_matches(features, fit.warps, good, i, tried.warps)
+        clear = usual > 0.4 and max(fine) > max((now + usual) / 2, now + 0.2)
+        best = np.argmax(fine if clear else report.match)
         closer = faded[i] or (report.variance[best] * tried.gain[best] ** 2 - residual[i]) @ camera.use < 0
         enough = max(match[i] + 0.02, (match[i] + median(match[good])) / 2)
         # On a blank image, the neighbour's background would pass for a smooth scene, but not in the search.
         real = report.score[best] > _BEYOND_CHANCE and score > FOUND + 1.5
-        if closer and real and report.match[best] > enough:
+        if clear or (closer and real and report.match[best] > enough):
             matrices[i], gain[i] = tried.warps.matrices[best], tried.gain[best]
             background[i] = tried.background[best]
             rescued[i], misses = True, 0
