@@ -18,13 +18,14 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 from breadth import breadth
 from yardstick import suites
-from yardstick.cases import scene, simulate
+from yardstick.cases import FAULTS, faulty, scene, simulate
 from yardstick.scores import spread, strays
 from yardstick.tools import TOOLS, mapper_of
 
@@ -163,6 +164,28 @@ def faults(_):
     )
 
 
+def mixtures(_):
+    names = "astronaut brick camera cell chelsea coffee coins grass gravel hubble_deep_field"
+    names += " immunohistochemistry moon page retina rocket text"
+    motions = "none", "slow-drift", "long-drift", "stage-jump"
+    others = [fault for fault in FAULTS if "+" not in fault and fault not in (*motions, "photon-noise")]
+    rng = np.random.default_rng(SEEDS[0])
+    yield "motion", "runs", "median error", "all within 1 px", "flagged where wrong", "silent"
+    for motion in motions:
+        errors, counts = [], np.zeros(3, int)
+        for name, transform in product(names.split(), ["translation", "rigid"] * 3):
+            case = faulty(name, "+".join([motion, *rng.choice(others, 2, False)]), rng.integers(1000, 2000))
+            result = nc.align(case.stack, transform)
+            mapped, flagged = (
+                np.delete(each, case.spoiled, 0)
+                for each in (mapper_of(result)(case.landmarks), result.flagged)
+            )
+            errors.append(spread(np.delete(case.landmarks, case.spoiled, 0), mapped))
+            silent = not flagged.all() and strays(mapped[~flagged]).max() > 1
+            counts[2 if silent else int(strays(mapped).max() > 1)] += 1
+        yield motion.replace("none", "drift"), str(len(errors)), f"{np.median(errors):.3f}", *map(str, counts)
+
+
 def landmarks(data):
     yield "case", "ours", "ms an image", "`elastix-variance`", "ms an image", "× as fast"
     rigid = simulate(scene("immunohistochemistry", 350), 40, 256, "rigid", 0.3, SEEDS[0])
@@ -235,7 +258,8 @@ def scaling(_):
 
 def main():
     tables = {
-        table.__name__: table for table in (speed, accuracy, faults, scaling, breadth, landmarks, digits)
+        table.__name__: table
+        for table in (speed, accuracy, faults, mixtures, scaling, breadth, landmarks, digits)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="TABLE", help=", ".join(tables))
