@@ -18,7 +18,7 @@ import napari_congeal as nc
 from napari_congeal.core import source as reading
 from napari_congeal.core.align import align_steps
 from napari_congeal.core.cache import Cache, Key
-from napari_congeal.core.parallel import SERIAL_BLAS, add_up, drain, run
+from napari_congeal.core.parallel import SERIAL_BLAS, add_up, drain, relay, run
 from napari_congeal.core.stack import Stack
 
 STACK = (1000 * moving_scene(16, family="rigid")[0]).astype(np.uint16)
@@ -126,6 +126,14 @@ def test_an_array_that_has_changed_is_read_anew():
     assert (Stack(array).blocks()[0].read()[0] == 7).all()
 
 
+def test_a_lazy_output_follows_edits_of_its_input(expected):
+    labels = zarr.zeros(STACK.shape, chunks=(5, 48, 56), dtype="u1")
+    moved = expected.transforms.apply(labels, order=0)
+    assert not np.asarray(moved).any()
+    labels[:] = 3
+    assert (np.asarray(moved)[:, 24, 28] == 3).all()
+
+
 def test_cached_pixels_go_with_the_last_block_that_could_want_them():
     block = Stack(zarr.array(STACK, chunks=(1, 48, 56))).blocks(size=1)[0]
     pixels = weakref.ref(block.raw()[0].base)
@@ -199,6 +207,13 @@ class TestCluster:
         np.testing.assert_allclose(result.transforms.matrices, expected.transforms.matrices, atol=1e-4)
         np.testing.assert_allclose(result.aligned.compute(), expected.aligned, atol=1)
         np.testing.assert_allclose(result.templates.compute(), expected.templates, atol=0.5)
+
+    def test_blocks_that_share_a_persisted_chunk_do_not_wait_for_each_other(self, client):
+        stack = Stack(da.from_array(STACK, (8, -1, -1)).persist())
+        steps = add_up(stack, lambda block: block.read().sum(axis=0), stack.blocks(size=STACK[0].size))
+        deadline = time.monotonic() + 60
+        summed = drain(relay(steps, lambda _: time.monotonic() < deadline or pytest.fail("It hangs.")))
+        assert (summed == STACK.sum(axis=0)).all()
 
     def test_persisted_input_errors_and_cancelling(self, client):
         stack = Stack(da.from_array(STACK, (4, -1, -1)).persist())

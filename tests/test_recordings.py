@@ -479,3 +479,22 @@ def test_a_few_blinking_emitters_are_flagged_and_not_moved():
 def test_a_blank_frame_is_not_rescued_by_its_neighbours_background():
     case = faulty("retina", "stage-jump+debris+blank-frames", 3)
     assert align(case.stack).flagged[list(case.spoiled)].all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_steady_beads_at_any_angle_with_dark_frames_do_not_pass_for_blinking(seed):
+    rng = np.random.default_rng(seed)
+    turns = np.exp(1j * rng.uniform(-0.5, 0.5, (20, 1)))
+    places = (rng.uniform(-45, 45, 20) + 1j * rng.uniform(-45, 45, 20)) * turns
+    places = np.stack([places.real, places.imag], -1) + rng.normal(64, 4, (20, 1, 2))
+    case = Case(spots(rng, places, 128), places, "rigid", spoiled=(9, 11))
+    case.stack[[9, 11]] = rng.poisson(10, (2, 128, 128))
+    result = align(case.stack)
+    assert error(case, result) < 0.1
+    assert tuple(np.flatnonzero(result.flagged)) == case.spoiled
+
+
+def test_unlike_specimens_keep_the_outline_that_they_share():
+    fields = ndi.gaussian_filter(np.random.default_rng(0).normal(size=(11, 128, 128)), (0, 3, 3))
+    stack = np.exp(3 * (0.6 * fields[0] + fields[1:])) * (np.hypot(*np.mgrid[-64:64, -64:64]) < 45)
+    assert align(stack).quality.motion.max() < 1

@@ -37,6 +37,7 @@ def assemble(stack: Stack, render: Render, forms: dict[str, Form]) -> Steps[dict
 def one_block(render: Render, block: Block, name: str, form: Form) -> np.ndarray:
     """A block's part of one output."""
     layout, dtype = form
+    block.pixels.renew()  # a lazy output that is read again shows what was edited in its input meanwhile
     return np.ascontiguousarray(layout.outward(render(block, [name])[name]), dtype)
 
 

@@ -51,6 +51,10 @@ class Cache:
                 entry.loading.release()
         return entry.pixels
 
+    def drop(self, key: Key) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
     def forget(self, array: str) -> None:
         with self._lock:
             for key in list(self._entries):

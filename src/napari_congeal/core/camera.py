@@ -1,7 +1,7 @@
 """What belongs to the camera and not to the specimen: noise, hot pixels, a fixed pattern, borders."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ class Camera:
     endless: bool  # whether the images' rims are all one empty level, which then goes on outside them
     shaded: bool  # whether uneven light outweighs the scene
     reader: Reader
+    outline: bool  # whether the padding that it leaves out may be the edge of the specimens themselves
     spectra: dict[tuple[int, int], Spectrum]  # of the fixed pattern, for each (channel, plane) that has one
     frame: np.ndarray | None  # (Z, Y, X): True where something stays put while the scene seems to move
     ripple: Ripple | None  # waves or stripes that may be the instrument's, or the specimen's
@@ -53,6 +54,10 @@ class Camera:
     def features(self, images: np.ndarray, even: bool = True) -> np.ndarray:
         """What the search over all shifts compares."""
         return features(flattened(images) if self.shaded else images, self.use, self.stripes, even)
+
+    def reader_for(self, match: np.ndarray) -> Reader:
+        """For images with this match. Those that are unlike each other need their common outline."""
+        return replace(self.reader, padding=None) if self.outline and np.median(match) < 0.7 else self.reader
 
     def explains(self, variance: np.ndarray, level: Grid) -> bool:
         """Whether a residual `variance` on a level is little more than noise."""
@@ -214,22 +219,21 @@ def _faults(
     return pattern if faulty or spectra else None, spectra
 
 
-def _padding(rims: np.ndarray, crops: np.ndarray, values: np.ndarray) -> np.ndarray | None:
+def _padding(rims: np.ndarray, crops: np.ndarray, values: np.ndarray) -> tuple[np.ndarray | None, bool]:
     """The one value of much of the rims and hardly any of the middle, as an earlier alignment leaves it.
 
-    A rim that is nearly all one value is a specimen's background instead, and its outline counts, unless that
-    is the very same in every image.
+    A rim that is nearly all one value is a specimen's background instead, and its outline counts. But if that
+    is the very same in every image, it may be a black border: the second result says so.
     """
     levels, counts = np.unique(rims[:, 0][np.isfinite(rims[:, 0])], return_counts=True)
     if (share := counts.max(initial=0) / rims[:, 0].size) < 0.05:
-        return None
-    filled = values[:, 0] == levels[counts.argmax()]
-    if share > 0.85 and (filled != filled[0]).any():
-        return None
+        return None, False
     image, place = np.argwhere(rims[:, 0] == levels[counts.argmax()])[0]
-    height, width = (size // 4 for size in crops.shape[-2:])
-    inner = crops[:, 0, :, height : -height or None, width : -width or None]
-    return rims[image, :, place] if np.mean(inner == rims[image, 0, place]) < 0.002 else None
+    value, (height, width) = rims[image, :, place], (size // 4 for size in crops.shape[-2:])
+    inner, filled = crops[:, 0, :, height : -height or None, width : -width or None], values[:, 0] == value[0]
+    if np.mean(inner == value[0]) >= 0.002 or (share > 0.85 and (filled != filled[0]).any()):
+        return None, False
+    return value, share > 0.85
 
 
 def _range(values: np.ndarray, mean: np.ndarray) -> tuple[float, float]:
@@ -281,7 +285,7 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
         return fill(mean) if has_gaps(mean) else mean, parts
 
     mean, parts = yield from look(Reader())
-    padding = _padding(*_joined(parts, "rims", "crops", "values"))
+    padding, outline = _padding(*_joined(parts, "rims", "crops", "values"))
     if padding is not None:
         mean, parts = yield from look(Reader(None, padding))
     noise = roughness(np.concatenate([part.crops for part in parts]))
@@ -314,6 +318,7 @@ def survey(stack: Stack, levels: list[Grid], use: np.ndarray) -> Steps[Camera]:
         endless,
         _shaded(mixed(thumbnails)),
         Reader(pattern, padding),
+        outline,
         spectra,
         frame,
         Ripple.of(max(mixed(crops)[:, 0], key=_liveliness), stripes=not spectra),

@@ -21,8 +21,9 @@ def flicker(pyramid: Pyramid, schedule: Schedule, camera: Camera) -> Steps[float
     pixels, rows = schedule.levels[schedule.located], len(pyramid.index) // 2 + np.arange(-3, 4)
     images = yield from pyramid.images(schedule.located, rows)
     plain = camera.features(images, even=False)
-    if len(images) < 4 or median(((plain**2) ** 2).mean((1, 2, 3, 4))) < 20:
+    if (sparse := ((plain**2) ** 2).mean((1, 2, 3, 4)) > 20).sum() < 4:
         return 0
+    images, plain = images[sparse], plain[sparse]
     # Noise aside, the same few spots would match as well as an image matches itself.
     spots = plain * (np.abs(plain) > 5 * np.median(np.abs(plain)))
     itself, mirrored = median(link_scores(spots.repeat(2, 0))[::2]), plain.copy()
@@ -30,11 +31,14 @@ def flicker(pyramid: Pyramid, schedule: Schedule, camera: Camera) -> Steps[float
     chance = median(link_scores(mirrored))
     if median(link_scores(spots)) > 0.6 * itself or median(link_scores(plain)) > 2 * chance:
         return 0
-    if median(link_scores(camera.features(images))) > SURE / 2:  # a fainter scene holds them together
-        return 0
-    spacing, origin = schedule.spacing * pixels.step, np.zeros(3)
-    turned = [
-        at_any_angle(Target.of(one, origin, pixels.shape), other, spacing, schedule.angles)[1]
-        for one, other in pairwise(spots[:4, None])
-    ]
-    return float(chance) if np.median(turned) < 0.65 * itself else 0
+
+    def turned(features: np.ndarray) -> list[float]:
+        spacing, origin = schedule.spacing * pixels.step, np.zeros(3)
+        return [
+            at_any_angle(Target.of(one, origin, pixels.shape), other, spacing, schedule.angles)[1]
+            for one, other in pairwise(features[:, None])
+        ]
+
+    # Steady spots match at some angle, and a fainter scene may hold flickering ones together.
+    steady = np.median(turned(spots)) > 0.65 * itself or max(turned(camera.features(images))) > 0.7 * SURE
+    return 0 if steady else float(chance)

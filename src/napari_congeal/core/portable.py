@@ -56,6 +56,11 @@ def flattened(array: Any) -> Any:
     return da.Array(graph, array.name, array.chunks, meta=array._meta)
 
 
+def fetches(array: Any) -> bool:
+    """Whether a `flattened` array has chunks that were persisted on the cluster."""
+    return any(getattr(task, "func", None) is _fetch for task in getattr(array, "dask", {}).values())
+
+
 def _fetch(key: Any) -> Any:
     """A chunk that was persisted on the cluster."""
     from dask.task_spec import Task, TaskRef

@@ -73,7 +73,9 @@ def _solve(
     camera = yield from stage("Surveying", 0.03, survey(stack, levels, use))
     schedule = Schedule.of(settings, levels, spacing, camera.detail)
     if reference:
-        course = Course.to(reference.reference, schedule, camera, camera.reader)
+        course = Course.to(
+            reference.reference, schedule, camera, camera.reader_for(reference.quality["match"])
+        )
         fit = Fit.plain(start or Warps.identity(stack.count), camera.low, camera.span)
         fit, reports = yield from stage("Aligning", 1, course.follow(stack, fit))
         noise = np.where(use, camera.noise_at(levels[0]) * (camera.span / fit.gain) ** 2, np.inf)

@@ -14,7 +14,7 @@ import numpy as np
 
 from .cache import Cache, Key
 from .parallel import THREADS
-from .portable import flattened, portable
+from .portable import fetches, flattened, portable
 
 CACHE_BYTES = 144 * 2**20
 SMALL_BYTES = 2**25  # a stack of this size may be in the cache whole
@@ -96,6 +96,7 @@ class Slab:
     key: Key | None = None  # none for a slab that is not cached
     owner: LazyArray | None = None  # kept alive for lazy outputs, which can outlive their stack
     ahead: list["Slab"] = field(default_factory=list, repr=False)
+    served: set[int] = field(default_factory=set, repr=False)  # first rows, since it was last renewed
 
     def part(self) -> Any:
         """The images, still lazy if they are in a dask array."""
@@ -114,6 +115,13 @@ class Slab:
             any(slab.read(wait=False) is not None for slab in self.ahead)  # load one, rather than idle
         return _CACHE.get(self.key, self._load)
 
+    def renew(self, row: int) -> None:
+        """Drop what is cached, if it has served these rows before."""
+        if self.key and row in self.served:
+            self.served.clear()
+            _CACHE.drop(self.key)
+        self.served.add(row)
+
     def _load(self) -> np.ndarray:
         return _in_memory(self.part())
 
@@ -121,7 +129,9 @@ class Slab:
         """A worker is sent the way to these images, and nothing of the others."""
         if not (hasattr(self.data, "dask") or isinstance(self.data, np.ndarray)):
             return Slab, (self.data, self.axis, self.index, self.key)
-        return Slab, (portable(self.part()), self.axis, np.arange(len(self.index)), self.key)
+        # A task that fetches persisted chunks gives up its thread, and the next would block it on the cache.
+        part = portable(self.part())
+        return Slab, (part, self.axis, np.arange(len(self.index)), None if fetches(part) else self.key)
 
 
 @dataclass(frozen=True)
@@ -129,6 +139,11 @@ class SlabRun:
     """Consecutive images of an array: some rows of one slab, or of several."""
 
     parts: list[tuple[Slab, slice]]
+
+    def renew(self) -> None:
+        """Make sure that the next read does not repeat an earlier one from the cache."""
+        for slab, rows in self.parts:
+            slab.renew(rows.start)
 
     def read(self) -> tuple[np.ndarray, None]:
         axis = self.parts[0][0].axis
@@ -143,6 +158,9 @@ class ListRun:
     images: list[Any]
     shape: tuple[int, ...]
     dtype: np.dtype
+
+    def renew(self) -> None:
+        """Lists are not cached."""
 
     def read(self) -> tuple[np.ndarray, np.ndarray | None]:
         pixels = np.zeros((len(self.images), *self.shape), self.dtype)

@@ -20,6 +20,8 @@ from .warps import Warps
 
 def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
     """Whether the motion that was found explains at least half of what changes from image to image."""
+    if median(ensemble.report.score) < 5:  # what is left is only noise, which some motion always explains
+        return False
     fit, camera = replace(ensemble.fit, warps=Warps.identity(len(ensemble.fit))), ensemble.camera
     still = Ensemble(ensemble.pyramid, camera, fit, ensemble.trusted, ensemble.level)
     yield from still.expose()
@@ -43,6 +45,7 @@ def _leaves_ripple(ensemble: Ensemble, ripple: Ripple, plain: Warps) -> Steps[bo
         return False
     rows, whole = rows[:: -(-len(rows) // 8)], replace(pyramid, read=replace(pyramid.read, cleaners=()))
     images, warps = (yield from whole.images(0, rows)), ensemble.fit.warps[rows]
+    images[np.isinf(images)] = np.nan
     use, cleaned = ensemble.camera.use, ripple(images, rows)
     rest = Features(features(cleaned, use), pyramid.levels[0])
     share = Features(features(images - cleaned, use, even=False), pyramid.levels[0])
@@ -70,6 +73,9 @@ def begin(
 ) -> Steps[tuple[Schedule, Ensemble]]:
     """The coarse alignment, without whatever proves to be the camera's."""
     _, ensemble = plain = yield from _unframed(stack, schedule, camera, camera.reader, start)
+    whole = camera.reader_for(ensemble.report.match)
+    if whole is not camera.reader and not (yield from _follows_scene(ensemble)):
+        return (yield from coarse(stack, schedule, camera, whole, start))
     clean = median(ensemble.report.match) > 0.99 or camera.explains(ensemble.variance, ensemble.pixels)
     if (ripple := camera.ripple) and not (clean and ripple.striped):
         reader = replace(camera.reader, cleaners=(ripple,))

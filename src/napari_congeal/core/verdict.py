@@ -63,7 +63,7 @@ class Verdict:
 
         `noise` (K, C) is the variance that noise alone would leave, and infinite for unused channels.
         """
-        unlike = (self.match < 0.3 * usual) & (self.finest.variance > 4 * noise).any(1)
+        unlike = (self.match < 0.25 * usual) & (self.finest.variance > 4 * noise).any(1)
         return replace(self, unlike=(self.unlike | unlike) & ~self.lost)
 
     @property
