@@ -497,4 +497,4 @@ def test_steady_beads_at_any_angle_with_dark_frames_do_not_pass_for_blinking(see
 def test_unlike_specimens_keep_the_outline_that_they_share():
     fields = ndi.gaussian_filter(np.random.default_rng(0).normal(size=(11, 128, 128)), (0, 3, 3))
     stack = np.exp(3 * (0.6 * fields[0] + fields[1:])) * (np.hypot(*np.mgrid[-64:64, -64:64]) < 45)
-    assert align(stack).quality.motion.max() < 1
+    assert np.abs(shifts(align(stack, "translation"))).max() < 0.5

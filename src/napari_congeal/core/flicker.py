@@ -40,5 +40,7 @@ def flicker(pyramid: Pyramid, schedule: Schedule, camera: Camera) -> Steps[float
         ]
 
     # Steady spots match at some angle, and a fainter scene may hold flickering ones together.
-    steady = np.median(turned(spots)) > 0.65 * itself or max(turned(camera.features(images))) > 0.7 * SURE
+    steady = (
+        np.median(turned(spots)) > 0.65 * itself or np.median(turned(camera.features(images))) > 0.6 * SURE
+    )
     return 0 if steady else float(chance)
