@@ -22,7 +22,14 @@ def _follows_scene(ensemble: Ensemble) -> Steps[bool]:
     """Whether the motion that was found explains at least half of what changes from image to image."""
     if median(ensemble.report.score) < 5:  # what is left is only noise, which some motion always explains
         return False
-    fit, camera = replace(ensemble.fit, warps=Warps.identity(len(ensemble.fit))), ensemble.camera
+    rows = np.flatnonzero(ensemble.trusted)
+    rows, camera = rows[:: -(-len(rows) // 32)], ensemble.camera
+    seen = Features(
+        camera.features((yield from ensemble.pyramid.images(ensemble.level, rows))), ensemble.pixels
+    )
+    if seen.agreement(ensemble.fit.warps[rows]) < 0.95 * seen.agreement(Warps.identity(len(rows))):
+        return False  # it has only laid some bright spots on others
+    fit = replace(ensemble.fit, warps=Warps.identity(len(ensemble.fit)))
     still = Ensemble(ensemble.pyramid, camera, fit, ensemble.trusted, ensemble.level)
     yield from still.expose()
     noise = np.minimum(camera.noise_at(ensemble.pixels), 0.9 * ensemble.variance)
