@@ -498,3 +498,18 @@ def test_unlike_specimens_keep_the_outline_that_they_share():
     fields = ndi.gaussian_filter(np.random.default_rng(0).normal(size=(11, 128, 128)), (0, 3, 3))
     stack = np.exp(3 * (0.6 * fields[0] + fields[1:])) * (np.hypot(*np.mgrid[-64:64, -64:64]) < 45)
     assert np.abs(shifts(align(stack, "translation"))).max() < 0.5
+
+
+@pytest.mark.parametrize("keys", [False, True])
+def test_blank_frames_do_not_pass_by_their_fitted_vignetting(keys, monkeypatch):
+    case = faulty("coins", "vignetting+blank-frames", 3)
+    if keys:
+        monkeypatch.setattr("napari_congeal.core.coarse._KEY_PIXELS", 1)
+    flagged = align(np.tile(case.stack, (3, 1, 1))).flagged
+    assert np.flatnonzero(flagged).tolist() == [0, 9, 24, 33, 48, 57]
+
+
+@pytest.mark.parametrize("name", ["cell", "page"])
+def test_activity_that_outshines_a_fading_scene(name):
+    case = faulty(name, "bleaching+activity", 8)
+    assert_aligned(case, align(case.stack), 0.6)

@@ -1,5 +1,6 @@
 """The first part of a joint alignment: locate the key images, search, and descend on the coarse levels."""
 
+import copy
 import math
 from dataclasses import replace
 from functools import partial
@@ -69,11 +70,11 @@ def _locate(
 
 
 def _blind_to_strays(ensemble: Ensemble) -> Steps[Reader]:
-    ensemble.go_to(0)
-    yield from ensemble.expose()
-    return (
-        yield from without_strays(ensemble.pyramid, ensemble.fit, ensemble.consensus, ensemble.camera.use)
-    ).read
+    trial = copy.copy(ensemble)
+    trial.reports = dict(ensemble.reports)
+    trial.go_to(0)
+    yield from trial.expose()
+    return (yield from without_strays(trial.pyramid, trial.fit, trial.consensus, trial.camera.use)).read
 
 
 def _exposed(
@@ -159,6 +160,8 @@ def _repaired(
     if not schedule.anchor and (yield from retry(ensemble, schedule, seen, first)):
         yield from ensemble.converge(schedule.family, 12)
         schedule = yield from _unite(ensemble, schedule, seen, ensemble.fit.warps)
+    if not schedule.anchor and (ensemble.groups is not None or not ensemble.trusted.all()):
+        ensemble.fine = seen.scores(ensemble.fit.warps)
     return schedule, ensemble
 
 
@@ -181,10 +184,11 @@ def coarse(
         schedule, warps, found, seen = yield from part(0.3, 0.5, _locate(pyramid, schedule, camera))
     trusted = found if found.sum() >= max(2, len(found) / 4) else np.ones_like(found)
     ensemble = yield from part(0.5, 0.6, _exposed(pyramid, schedule, camera, warps, trusted))
-    # A scene that the camera's pattern half hides would lose the first steps to anything bright that moves.
-    if camera.spectra and not masked and ensemble.report.rejected.mean() > 0.02:
+    # A faint scene would lose the first steps, and its gains, to anything bright that comes and goes.
+    if not masked and ensemble.report.rejected.mean() > 0.02:
         reader = yield from part(0.6, 0.6, _blind_to_strays(ensemble))
-        return (yield from coarse(stack, given, camera, reader, start, masked=True))
+        if reader is not pyramid.read:
+            return (yield from coarse(stack, given, camera, reader, start, masked=True))
     yield from part(0.6, 1, _descend(ensemble, schedule, searches))
     if searches and schedule.settings.stages == "both":
         return (yield from part(1, 1, _repaired(ensemble, schedule, seen, warps)))

@@ -80,6 +80,7 @@ class Ensemble:
     sweeps: list[Sweep] = field(default_factory=list)
     groups: np.ndarray | None = None  # (K,): not 0 for images that agree only with a group of their own
     stretches: np.ndarray | None = None  # the groups that still count if the specimen changes as it goes
+    fine: np.ndarray | None = None  # (K,): the scores of the features, unless all are plainly in place
 
     def __post_init__(self) -> None:
         self.variance = np.full(len(self.camera.use), 0.25**2)  # σ is annealed from wide
@@ -111,7 +112,7 @@ class Ensemble:
 
     def review(self) -> None:
         """Give a say to the images that now match, and take it from those that do not."""
-        used = Verdict.of(self.reports, self.fit.gain).used
+        used = Verdict.of(self.reports, self.fit.gain, fine=self.fine).used
         if used.sum() > 1:
             weight = np.where(self.trusted, self.fit.weight, median(self.fit.weight[self.trusted]))
             self.trusted, self.fit = used, replace(self.fit, weight=weight * used)

@@ -22,6 +22,8 @@ from .solution import Reference
 from .stack import LARGE_BLOCK, Block, Stack
 from .warps import Warps
 
+Followed = tuple[Fit, dict[int, Report], np.ndarray]  # with each level's report, and the search's scores
+
 
 @dataclass(frozen=True, eq=False)
 class Course:
@@ -64,7 +66,7 @@ class Course:
         alike = camera.explains(reference.variance, schedule.levels[0])
         return cls(schedule, target, FOUND if alike else SURE, stages, camera, read)
 
-    def follow(self, stack: Stack, fit: Fit) -> Steps[tuple[Fit, dict[int, Report]]]:
+    def follow(self, stack: Stack, fit: Fit) -> Steps[Followed]:
         """Align every image, reading the stack once. `fit` says where they are expected."""
         blocks = stack.blocks()
         most = 4 * LARGE_BLOCK // (len(blocks[0].index) * stack.channels * math.prod(stack.shape))
@@ -73,31 +75,33 @@ class Course:
         parts = yield from run(
             stack, self._run, batches, [fit[batch[0].index[0] : batch[-1].index[-1] + 1] for batch in batches]
         )
-        reports = {level: Report.join([part[level] for _, part in parts]) for level in parts[0][1]}
-        return Fit.join([fit for fit, _ in parts]), reports
+        fits, reports, scores = zip(*parts, strict=True)
+        joined = {level: Report.join([each[level] for each in reports]) for level in reports[0]}
+        return Fit.join(list(fits)), joined, np.concatenate(scores)
 
-    def _run(self, blocks: list[Block], fit: Fit) -> tuple[Fit, dict[int, Report]]:
+    def _run(self, blocks: list[Block], fit: Fit) -> Followed:
         schedule, pixels = self.schedule, self.schedule.levels[self.schedule.located]
         images = reduced(blocks, self.read, schedule.levels)
         first = replace(fit, weight=np.zeros(len(fit)))  # they have no part in the consensus
         if not schedule.searches:
-            return self._descend(images, first)
+            return *self._descend(images, first), np.zeros(len(fit))
         seen, matrices = self.camera.features(images[schedule.located]), fit.warps.matrices.copy()
         expected = ((matrices - np.eye(4)) @ pixels.middle)[:, :3] / pixels.step
         shifts, score = self.target.find(seen, expected)
         matrices[:, :3, 3] += (shifts - expected) * pixels.step * (score > self.enough)[:, None]
         fit, reports = self._descend(images, replace(first, warps=Warps(matrices)))
         if schedule.angles == 1 or not (astray := self._astray(reports)).any():
-            return fit, reports
+            return fit, reports, score
         found = (
             at_any_angle(self.target, each, schedule.spacing * pixels.step) for each in seen[astray, None]
         )
         turns, scores = map(np.array, zip(*found, strict=True))
         astray[astray] = better = scores > np.maximum(score[astray] - 1, 0.8 * SURE)
         if not better.any():
-            return fit, reports
+            return fit, reports, score
         matrices[astray] = pixels.matrix @ turns[better] @ pixels.inverse
-        return self._descend(images, replace(first, warps=Warps(matrices)))
+        score[astray] = scores[better]
+        return *self._descend(images, replace(first, warps=Warps(matrices))), score
 
     def _astray(self, reports: dict[int, Report]) -> np.ndarray:
         """The images that lie much further from the consensus than noise, or its own images, would."""

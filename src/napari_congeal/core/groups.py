@@ -11,6 +11,7 @@ from scipy import fft
 from scipy.sparse import csgraph
 
 from .grid import Grid
+from .locate import best_score
 from .ranks import median
 from .resample import Sampler
 from .warps import Warps
@@ -43,6 +44,11 @@ class Features:
         own = self.placed(warps).reshape(len(warps), -1)
         others = (own.sum(0) - own) / np.maximum((own != 0).sum(0, np.float32) - 1, 1) * (own != 0)
         return np.vecdot(own, others) / np.sqrt(np.vecdot(own, own) * np.vecdot(others, others) + 1e-9)
+
+    def scores(self, warps: Warps) -> np.ndarray:
+        """Each image's best correlation, with the others or with a neighbour, in units of chance."""
+        links = np.pad(self.links(warps), 1)
+        return np.max([self.matches(warps), links[1:], links[:-1]], 0) * best_score(self.images)
 
     def agreement(self, warps: Warps) -> float:
         """The mean correlation of two images where they overlap."""

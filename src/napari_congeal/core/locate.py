@@ -1,5 +1,6 @@
 """The search over all shifts at once, by FFT. It brings the images within reach of the local steps."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -180,6 +181,11 @@ def _link(images: np.ndarray, rows: slice | np.ndarray) -> tuple[np.ndarray, np.
     spectra = _forward(images, size := _period(shape, shape))
     target = Target(spectra[:-1].conj(), _scale(images[:-1], shape, size), np.zeros(3))
     return target.match(spectra[1:], np.zeros((len(images) - 1, 3)))
+
+
+def best_score(images: np.ndarray) -> float:
+    """That of features which match perfectly."""
+    return math.sqrt(images[0].size / _SAMPLE ** Grid(images.shape[2:]).ndim)
 
 
 def link_scores(images: np.ndarray) -> np.ndarray:

@@ -77,9 +77,9 @@ def _solve(
             reference.reference, schedule, camera, camera.reader_for(reference.quality["match"])
         )
         fit = Fit.plain(start or Warps.identity(stack.count), camera.low, camera.span)
-        fit, reports = yield from stage("Aligning", 1, course.follow(stack, fit))
+        fit, reports, fine = yield from stage("Aligning", 1, course.follow(stack, fit))
         noise = np.where(use, camera.noise_at(levels[0]) * (camera.span / fit.gain) ** 2, np.inf)
-        verdict = Verdict.of(reports, fit.gain).beside(median(reference.quality["match"]), noise)
+        verdict = Verdict.of(reports, fit.gain, fine=fine).beside(median(reference.quality["match"]), noise)
         outcome = _Outcome(fit, verdict, reference.reference, camera.pattern)
     else:
         outcome = yield from _jointly(stack, schedule, camera, start, stage)
@@ -98,7 +98,7 @@ def _jointly(
     reference = Reference(
         np.ascontiguousarray(consensus.mean), consensus.grid, variance, Warps.identity(1), stiffness
     )
-    groups = ensemble.groups
+    groups, fine = ensemble.groups, ensemble.fine
     if len(fit) < stack.count:
         rows = np.flatnonzero(ensemble.trusted)
         nearest = rows[
@@ -109,12 +109,12 @@ def _jointly(
             Course.to(reference, schedule, camera, pyramid.read, consensus),
             None if groups is None else groups[nearest],
         )
-        fit, reports = yield from stage("Aligning", 1, course.follow(stack, expected))
+        fit, reports, fine = yield from stage("Aligning", 1, course.follow(stack, expected))
     pattern, refined = camera.pattern, pyramid.read.pattern
     if pattern is not None and refined is not None:  # the camera's frame was left out of the fit only
         pattern = np.where(np.isnan(refined), pattern, refined)
     verdict, traced = (
-        Verdict.of(reports, fit.gain, groups).beyond(schedule.flicker),
+        Verdict.of(reports, fit.gain, groups, fine).beyond(schedule.flicker),
         pyramid.index[ensemble.traced],
     )
     return _Outcome(fit, verdict, reference, pattern, tuple(ensemble.sweeps), traced)

@@ -52,4 +52,4 @@ def without_strays(pyramid: Pyramid, fit: Fit, consensus: Consensus, use: np.nda
     found = np.concatenate((yield from replace(pyramid, read=read).map(0, call, fit)))
     # An image that is largely stray is more likely misplaced, and must be judged on all of it.
     masks = {int(i): mask for i, mask in zip(pyramid.index, found, strict=True) if 0 < mask.mean() < 0.3}
-    return replace(pyramid, read=replace(read, cleaners=(*others, _Masks(masks))))
+    return replace(pyramid, read=replace(read, cleaners=(*others, _Masks(masks)))) if masks else pyramid

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from .gauss_newton import Report
+from .locate import SURE
 from .ranks import median
 from .spline import Spline
 from .warps import Warps
@@ -31,8 +32,14 @@ class Verdict:
     error: np.ndarray  # the standard error, from the finest level on which the images match at all
 
     @classmethod
-    def of(cls, reports: dict[int, Report], gain: np.ndarray, groups: np.ndarray | None = None) -> "Verdict":
-        """From the last report of each level. The match is from the finest that noise does not drown."""
+    def of(
+        cls, reports: dict[int, Report], gain: np.ndarray, groups: np.ndarray | None = None,
+        fine: np.ndarray | None = None,
+    ) -> "Verdict":  # fmt: skip
+        """From the last report of each level. The match is from the finest that noise does not drown.
+
+        `fine` holds the scores of the band-passed features.
+        """
         levels = [reports[level] for level in sorted(reports)]
         match = max(levels, key=lambda report: min(median(report.score), 12)).match
         error = max(levels, key=lambda report: min(median(report.score), 6)).error
@@ -42,6 +49,8 @@ class Verdict:
         lost = ~(score > (min(_MATCHED, 0.3 * typical) if typical > _MATCHED + 1 else _MATCHED))
         blank = (match == 0) | (gain < median(gain) / 40).all(1)
         lost |= blank
+        if fine is not None and median(fine) > SURE:  # a fitted background alone can match a smooth consensus
+            lost |= fine < 0.2 * median(fine)
         around = np.minimum(ndimage.median_filter(match, 7, mode="mirror"), median(match))
         # A low match may only mean a dim image, unless its residual is more than noise.
         unlike = _far_below(match, around, 0.3)
