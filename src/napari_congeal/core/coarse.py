@@ -185,7 +185,7 @@ def coarse(
     trusted = found if found.sum() >= max(2, len(found) / 4) else np.ones_like(found)
     ensemble = yield from part(0.5, 0.6, _exposed(pyramid, schedule, camera, warps, trusted))
     # A faint scene would lose the first steps, and its gains, to anything bright that comes and goes.
-    if not masked and ensemble.report.rejected.mean() > 0.02:
+    if not masked and ensemble.report.rejected.mean() > 0.01:
         reader = yield from part(0.6, 0.6, _blind_to_strays(ensemble))
         if reader is not pyramid.read:
             return (yield from coarse(stack, given, camera, reader, start, masked=True))
