@@ -459,9 +459,9 @@ def test_patterned_light_that_stays_put_does_not_steer(light):
     assert_aligned(case, align(case.stack * gain), 0.4)
 
 
-def blinking(count, size, frames):
+def blinking(count, size, frames, reach=3):
     rng = np.random.default_rng(4)
-    path = rng.uniform(-3, 3, (frames, 2))
+    path = rng.uniform(-reach, reach, (frames, 2))
     places = rng.uniform(0, size, (count, 2)) - path[:, None]
     places[rng.random((frames, count)) > 0.1] = -99
     return align(spots(rng, places, size), "translation"), path
@@ -469,6 +469,11 @@ def blinking(count, size, frames):
 
 def test_many_blinking_emitters_are_aligned():
     assert_follows(*blinking(800, 256, 40), 0.5)
+
+
+def test_blinking_emitters_follow_the_keys(monkeypatch):
+    monkeypatch.setattr("napari_congeal.core.coarse._KEY_PIXELS", 60 * 256**2)
+    assert_follows(*blinking(800, 256, 130, reach=0.7), 0.6)
 
 
 def test_a_few_blinking_emitters_are_flagged_and_not_moved():

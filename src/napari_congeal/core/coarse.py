@@ -180,7 +180,7 @@ def coarse(
     found, searches = np.ones(len(warps), bool), schedule.searches and not start
     if searches:
         schedule = replace(schedule, flicker=(yield from flicker(pyramid, schedule, camera)))
-    if searches := searches and not schedule.flicker:
+    if searches := searches and schedule.searches:
         schedule, warps, found, seen = yield from part(0.3, 0.5, _locate(pyramid, schedule, camera))
     trusted = found if found.sum() >= max(2, len(found) / 4) else np.ones_like(found)
     ensemble = yield from part(0.5, 0.6, _exposed(pyramid, schedule, camera, warps, trusted))

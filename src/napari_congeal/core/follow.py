@@ -62,6 +62,8 @@ class Course:
             mean, tile = means[stage.level], stage.tile or tile_side(pixels)
             stages.append((stage, Consensus.around(mean, grids[stage.level], variance, camera, pixels, tile)))
         stages[-1] = stages[-1][0], last or stages[-1][1]
+        if schedule.flicker:  # only the keys' own consensus has no outliers, and they give a close start
+            stages = stages[-1:]
         # Against a consensus of specimens, as among them, a weak peak is more often a likeness of parts.
         alike = camera.explains(reference.variance, schedule.levels[0])
         return cls(schedule, target, FOUND if alike else SURE, stages, camera, read)

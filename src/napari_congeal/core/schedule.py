@@ -47,7 +47,7 @@ class Schedule:
 
     @property
     def searches(self) -> bool:
-        return self.settings.stages != "gauss-newton"
+        return self.settings.stages != "gauss-newton" and not self.flicker
 
     @property
     def angles(self) -> int:
