@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from .camera import Camera
-from .locate import SURE, Target, at_any_angle, link_scores
+from .locate import FOUND, SURE, Target, at_any_angle, link_scores
 from .parallel import Steps
 from .pyramid import Pyramid
 from .ranks import median
@@ -21,14 +21,14 @@ def flicker(pyramid: Pyramid, schedule: Schedule, camera: Camera) -> Steps[float
     pixels, rows = schedule.levels[schedule.located], len(pyramid.index) // 2 + np.arange(-3, 4)
     images = yield from pyramid.images(schedule.located, rows)
     plain = camera.features(images, even=False)
-    if (sparse := ((plain**2) ** 2).mean((1, 2, 3, 4)) > 20).sum() < 4:
+    if (sparse := ((plain**2) ** 2).mean((1, 2, 3, 4)) > 8).sum() < 4:
         return 0
     images, plain = images[sparse], plain[sparse]
     # Noise aside, the same few spots would match as well as an image matches itself.
-    spots = plain * (np.abs(plain) > 5 * np.median(np.abs(plain)))
+    spots = plain * (np.abs(plain) > 6.5 * np.median(np.abs(plain)))
     itself, mirrored = median(link_scores(spots.repeat(2, 0))[::2]), plain.copy()
     mirrored[1::2] = plain[1::2, ..., ::-1, :]
-    chance = median(link_scores(mirrored))
+    chance = max(median(link_scores(mirrored)), 0.8 * FOUND)
     if median(link_scores(spots)) > 0.6 * itself or median(link_scores(plain)) > 2 * chance:
         return 0
 
