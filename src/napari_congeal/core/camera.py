@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from .filters import blur, correlate
+from .filters import blur, gradient
 from .gaps import fill, has_gaps
 from .grid import Grid
 from .jit import jit
@@ -19,8 +19,6 @@ from .pyramid import Reader, reduce
 from .ripple import Ripple
 from .shading import flattened
 from .stack import Block, Stack
-
-_SLOPE = np.array([-1, 0, 1]) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,16 +109,14 @@ def _spikes(image: np.ndarray, noise: float, out: np.ndarray) -> None:
 def _frame(images: np.ndarray, noise: float) -> np.ndarray | None:
     """Where (B, Z, Y, X) images hold an edge that moves far less than the rest, and what it shuts out."""
     images = blur(fill(images) if has_gaps(images) else images, 0.7)
-    slopes = np.array([correlate(images, _SLOPE, axis) for axis in (-2, -1)])
+    slopes = gradient(images)
     mean = slopes.mean(1, keepdims=True)
     steady = blur((mean**2).sum(0)[0], 1.5) + np.float32(1e-20)
     # Each image may be brighter or dimmer there; what that leaves unexplained is motion, or noise.
     changing = (
         blur((slopes**2).sum(0).mean(0), 1.5) - (blur((slopes * mean).sum(0), 1.5) ** 2).mean(0) / steady
     )
-    curvature = blur(
-        np.sum([correlate(mean[:, 0], _SLOPE, axis) ** 2 for axis in (-2, -1)], (0, 1)), 1.5
-    ) + np.float32(1e-20)
+    curvature = blur((gradient(mean[:, 0]) ** 2).sum((0, 1)), 1.5) + np.float32(1e-20)
     floor = 0.16 * noise + 1e-5 * steady
     textured = steady + changing > 3 * floor
     if not textured.any():
@@ -262,8 +258,7 @@ def _liveliness(image: np.ndarray) -> float:
 
 
 def _detail(images: np.ndarray) -> float:
-    image = blur(images, 0.8)
-    energy = correlate(image, _SLOPE, -2) ** 2 + correlate(image, _SLOPE, -1) ** 2
+    energy = (gradient(blur(images, 0.8)) ** 2).sum(0)
     return np.nansum(energy) / max(np.isfinite(energy).sum(), 1)
 
 

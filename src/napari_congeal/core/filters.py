@@ -11,6 +11,7 @@ from .simd import WIDTH, every, joined, load, load_some, spread, store, store_so
 
 BINOMIAL = np.array([1, 3, 3, 1], np.float32) / 8
 SAME = np.ones(1, np.float32)
+_SLOPE = np.array([-1, 0, 1]) / 2
 
 
 @lru_cache(256)
@@ -88,6 +89,11 @@ def correlate(block: np.ndarray, taps: np.ndarray, axis: int) -> np.ndarray:
         return in_plane(block, SAME, taps)
     out = in_plane(block.reshape(*block.shape[: axis + 1], math.prod(block.shape[axis + 1 :])), taps, SAME)
     return out.reshape(*out.shape[:-1], *block.shape[axis + 1 :])
+
+
+def gradient(block: np.ndarray) -> np.ndarray:
+    """Central differences along y and x, on a new first axis."""
+    return np.array([correlate(block, _SLOPE, axis) for axis in (-2, -1)])
 
 
 @lru_cache(32)

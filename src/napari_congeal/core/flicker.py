@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from .camera import Camera
-from .locate import FOUND, SURE, Target, at_any_angle, link_scores
+from .locate import FOUND, SURE, Target, link_scores
 from .parallel import Steps
 from .pyramid import Pyramid
 from .ranks import median
@@ -33,9 +33,8 @@ def flicker(pyramid: Pyramid, schedule: Schedule, camera: Camera) -> Steps[float
         return 0
 
     def turned(features: np.ndarray) -> list[float]:
-        spacing, origin = schedule.spacing * pixels.step, np.zeros(3)
         return [
-            at_any_angle(Target.of(one, origin, pixels.shape), other, spacing, schedule.angles)[1]
+            schedule.at_any_angle(Target.of(one, np.zeros(3), pixels.shape), other, pixels)[1]
             for one, other in pairwise(features[:, None])
         ]
 

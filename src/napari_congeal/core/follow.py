@@ -12,7 +12,7 @@ from .consensus import Consensus
 from .descent import descend, tile_side
 from .fit import Fit
 from .gauss_newton import Report
-from .locate import FOUND, SURE, Target, at_any_angle
+from .locate import FOUND, SURE, Target
 from .parallel import Steps, run
 from .pyramid import Reader, reduce, reduced
 from .resample import Sampler
@@ -94,14 +94,12 @@ class Course:
         fit, reports = self._descend(images, replace(first, warps=Warps(matrices)))
         if schedule.angles == 1 or not (astray := self._astray(reports)).any():
             return fit, reports, score
-        found = (
-            at_any_angle(self.target, each, schedule.spacing * pixels.step) for each in seen[astray, None]
-        )
+        found = (schedule.at_any_angle(self.target, each, pixels) for each in seen[astray, None])
         turns, scores = map(np.array, zip(*found, strict=True))
         astray[astray] = better = scores > np.maximum(score[astray] - 1, 0.8 * SURE)
         if not better.any():
             return fit, reports, score
-        matrices[astray] = pixels.matrix @ turns[better] @ pixels.inverse
+        matrices[astray] = turns[better]
         score[astray] = scores[better]
         return *self._descend(images, replace(first, warps=Warps(matrices))), score
 

@@ -149,8 +149,8 @@ def join_groups(features: Features, warps: Warps, first: Warps) -> tuple[Warps, 
             )
             # A far shift that tears matching neighbours apart has only laid one spot upon another.
             far = np.maximum(1 - np.abs(shift) / features.pixels.shape, 0).prod() < 0.25
-            torn = np.diff(members).sum() > 2 or _seamless(features.links(warps), members)
-            if np.abs(shift).max() <= 1 or (far and torn):
+            torn = far and (np.diff(members).sum() > 2 or _seamless(features.links(warps), members))
+            if np.abs(shift).max() <= 1 or torn:
                 continue
             move[:3, 3] = shift * features.pixels.step
             moved = Warps(np.where(members[:, None, None], start.matrices @ move, start.matrices))

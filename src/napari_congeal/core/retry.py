@@ -7,7 +7,7 @@ import numpy as np
 from .descent import descend
 from .ensemble import Ensemble
 from .groups import Features
-from .locate import FOUND, Target, at_any_angle
+from .locate import FOUND, Target
 from .parallel import Steps
 from .ranks import median, quantile
 from .schedule import Schedule
@@ -65,10 +65,7 @@ def retry(ensemble: Ensemble, schedule: Schedule, features: Features, first: War
         yield 0.5
         i = rows[n]
         near = good[np.abs(good - i).argmin()]
-        found, score = at_any_angle(
-            target, features.images[i : i + 1], schedule.spacing * pixels.step, schedule.angles
-        )
-        found = pixels.matrix @ found @ pixels.inverse
+        found, score = schedule.at_any_angle(target, features.images[i : i + 1], pixels)
         starts = Warps(np.array([first.matrices[i] @ frame, fit.warps.matrices[near], found]))
         tried, report = descend(
             images[[n] * 3], replace(fit[np.full(3, near)], warps=starts, weight=np.zeros(3)),

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft
 
-from .filters import blur, correlate
+from .filters import blur, gradient
 from .gaps import has_gaps
 
 _MOST_WAVES = 3
-_SLOPE = np.array([-1, 0, 1])
 
 
 @lru_cache(8)
@@ -122,10 +121,7 @@ class Ripple:
         share = np.sum([part(images) for part in self.parts], 0)
         rest = _centred(images - share)
         # Uneven light multiplies the scene, and so leaves a product of the two, as far as its slopes show.
-        slopes, product = (
-            np.stack([correlate(each, _SLOPE, axis) for axis in (-2, -1)])
-            for each in (rest, share * blur(rest, 1.5))
-        )
+        slopes, product = gradient(rest), gradient(share * blur(rest, 1.5))
         planes = (0, -2, -1)
         depth = (slopes * product).sum(planes) / ((product**2).sum(planes) + np.float32(1e-30))
         light = np.maximum(1 + depth.clip(0)[..., None, None] * share, 0.3)

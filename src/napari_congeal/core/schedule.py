@@ -10,6 +10,7 @@ import numpy as np
 from .bending import Bending, knot_grids
 from .families import Family, Linear
 from .grid import Grid
+from .locate import Target, at_any_angle
 from .settings import Settings
 from .warps import Warps
 
@@ -53,6 +54,11 @@ class Schedule:
     def angles(self) -> int:
         """How many turns in the plane an image that matches poorly is tried at."""
         return 1 if self.settings.transform == "translation" else 48
+
+    def at_any_angle(self, target: Target, image: np.ndarray, pixels: Grid) -> tuple[np.ndarray, float]:
+        """The warp that lays one image's features, sampled at `pixels`, best on a target, and its score."""
+        matrix, score = at_any_angle(target, image, self.spacing * pixels.step, self.angles)
+        return pixels.matrix @ matrix @ pixels.inverse, score
 
     @property
     def searched(self) -> int:

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from .ensemble import Ensemble
 from .groups import Features
-from .locate import Target, at_any_angle
+from .locate import Target
 from .order import link
 from .parallel import Steps
 from .ranks import median
@@ -29,12 +29,8 @@ def mended(ensemble: Ensemble, schedule: Schedule, features: Features) -> Steps[
         before, after = pair = rows[seam : seam + 2]
         images = yield from ensemble.pyramid.images(ensemble.level, pair)
         target = Target.of(features.images[before : before + 1], np.zeros(3), pixels.shape)
-        found, _ = at_any_angle(
-            target, features.images[after : after + 1], schedule.spacing * pixels.step, schedule.angles
-        )
-        starts = np.array(
-            [matrices[after] @ np.linalg.inv(matrices[before]), pixels.matrix @ found @ pixels.inverse]
-        )
+        found, _ = schedule.at_any_angle(target, features.images[after : after + 1], pixels)
+        starts = np.array([matrices[after] @ np.linalg.inv(matrices[before]), found])
         step, _ = link(
             images, starts, pixels=ensemble.pixels, camera=ensemble.camera, family=schedule.family,
             variance=ensemble.variance,
